@@ -116,7 +116,8 @@ def test_tile_size_does_not_matter(backend, device, monkeypatch):
     if backend == "cpu":
         from wmmd.kernel.cpu import cpu_pass
 
-        results = [cpu_pass(*inputs, side) for side in (32, 64, 256)]
+        arrays = x.numpy(), tuple(part.numpy() for part in inputs[1]), inputs[2].numpy(), True
+        results = [[*map(torch.from_numpy, cpu_pass(*arrays, side))] for side in (32, 64, 256)]
     else:
         from wmmd.kernel.gpu import Launch, triton_pass
 

@@ -30,8 +30,8 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 MAX_PIXELS = 80_000_000
 
 
-def read_image(path: Path) -> Image.Image:
-    """Decode the file as upright 8-bit RGB, with transparency laid over white."""
+def read_image(path: Path, backdrop: str = "white") -> Image.Image:
+    """Decode the file as upright 8-bit RGB, with transparency laid over `backdrop`."""
     try:
         with Image.open(io.BytesIO(path.read_bytes())) as file:
             if file.width * file.height > MAX_PIXELS:
@@ -40,8 +40,8 @@ def read_image(path: Path) -> Image.Image:
         if image.mode.startswith(("I", "F")):
             image = _to_eight_bits(image)
         if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
+            behind = Image.new("RGBA", image.size, backdrop)
+            image = Image.alpha_composite(behind, image.convert("RGBA"))
         return image.convert("RGB")
     except UnidentifiedImageError as error:
         raise ValueError(f"cannot read image {path}: not a known image format") from error

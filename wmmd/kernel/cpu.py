@@ -12,12 +12,11 @@ from functools import cache
 import numba
 import numpy as np
 import torch
-from torch import Tensor
 
 from .line import line_pass
-from .pairs import Pairs
-from .simd import compiled, worker
-from .tiles import HALF_NORM, Job, finish, gram, new_job, pack, pull, weigh
+from .simd import compiled, inlined, lanes, load, store, worker
+from .tiles import Job, add_up_norms, arena_bytes, finish, gram, new_job, pack, pull
+from .weigh import weigh
 
 # %% ../../nbs/kernel/16_cpu.ipynb #1a4e1152
 @worker
@@ -36,23 +35,30 @@ def _play_round(job: Job, number: int, thread: int) -> None:
         if (2 * dealt - cost) * threads // (2 * blocks) == thread:
             top, left = i * side, j * side
             gram(job, tile, top, left, 0, d)
-            for r in range(min(side, n - top)):
-                weigh(job, tile[r], top + r, left, min(side, padded - left), mirror)
-            pull(job, tile, top, left, 0, len(job.pull))
+            weigh(job, tile, top, left, 0, min(side, n - top))
+            for panel in range(len(job.pull)):
+                pull(job, tile, top, left, panel, job.pull[panel], True)
 
 # %% ../../nbs/kernel/16_cpu.ipynb #3f696ee1
 @worker
 def _weigh_shared_tile(job: Job, thread: int) -> None:
     """Add up the threads' Gram matrices in the first tile, and weigh a share of its rows."""
     n, threads, padded = len(job.x), len(job.tiles), len(job.u)
-    for i in range(n * thread // threads, n * (thread + 1) // threads):
-        row = job.tiles[0, i]
-        for other in range(1, min(threads, len(job.by_feature))):
-            for j in range(padded):
-                row[j] += job.tiles[other, i, j]
-        weigh(job, row, i, 0, padded, False)
+    first, last = n * thread // threads, n * (thread + 1) // threads
+    for other in range(1, min(threads, len(job.by_feature))):
+        for i in range(first, last):
+            row, part = job.tiles[0, i], job.tiles[other, i]
+            for j in range(0, padded, lanes(row)):
+                store(row, j, load(row, j, row) + load(part, j, row))
+    weigh(job, job.tiles[0], 0, 0, first, last)
 
-# %% ../../nbs/kernel/16_cpu.ipynb #6a2cfd7a
+# %% ../../nbs/kernel/16_cpu.ipynb #eeafd530
+@inlined
+def _adds_to_pull(job: Job, rounds: int) -> bool:
+    """Whether C z has several parts: from several tiles, or perhaps from delicate pairs."""
+    return rounds > 1 or not job.summary[1] < 0.99
+
+
 @worker
 def _take_step(job: Job, step: int, rounds: int, thread: int, mean: np.ndarray) -> None:
     panels, _, width = job.by_feature.shape
@@ -67,25 +73,19 @@ def _take_step(job: Job, step: int, rounds: int, thread: int, mean: np.ndarray) 
         pack(job, first, last, thread, mean)
         if rounds == 1:
             gram(job, job.tiles[thread], 0, 0, first * width, min(last * width, job.x.shape[1]))
-        job.pull[first:last] = 0
     elif thread < sharing:
         for panel in range(first, last):
+            adding = _adds_to_pull(job, rounds)
+            pulled = job.pull[panel if adding else first]  # one panel, reused, stays in cache
             if rounds == 1:
-                pull(job, job.tiles[0], 0, 0, panel, panel + 1)
-            finish(job, panel, panel + 1)
+                pull(job, job.tiles[0], 0, 0, panel, pulled, adding)
+            finish(job, panel, pulled)
 
-# %% ../../nbs/kernel/16_cpu.ipynb #dca5821a
-@worker
-def _add_up_norms(job: Job) -> None:
-    for part in job.norms:
-        for i in range(len(part)):
-            job.rows[HALF_NORM, i] += part[i]
-
-
+# %% ../../nbs/kernel/16_cpu.ipynb #6a2cfd7a
 @worker
 def _write_witness(job: Job, witness: np.ndarray) -> None:
     """Average over the bandwidths, and make everything NaN if `x` was not finite."""
-    finite = np.isfinite(job.rows[HALF_NORM, 0])
+    finite = np.isfinite(job.summary[0])
     for i in range(len(witness)):
         witness[i] = job.sums[0, i] / len(job.rho) if finite else np.nan
     if not finite:
@@ -101,11 +101,12 @@ def _run(
     gradient: np.ndarray,
     side: int,
     threads: int,
+    arena: np.ndarray,
 ) -> None:
     """Fill `witness` and `gradient` for each problem of a batch."""
     for b in range(len(x)):
         own_pairs = pairs[0][b], pairs[1][b], pairs[2][b], pairs[3][b]
-        job = new_job(x[b], own_pairs, sigma[b], gradient[b], side, threads)
+        job = new_job(x[b], own_pairs, sigma[b], gradient[b], side, threads, arena)
         mean, rounds = np.zeros(x.shape[2]), -(-len(job.u) // side)
         for step in range(rounds + 1 + (len(job.pull) > 0)):
             if threads == 1:
@@ -115,7 +116,9 @@ def _run(
                 for thread in numba.prange(threads):
                     _take_step(Job(*parts), step, rounds, np.int64(thread), mean)
             if step == 0:
-                _add_up_norms(job)
+                add_up_norms(job)
+                if _adds_to_pull(job, rounds):
+                    job.pull[:] = 0
         _write_witness(job, witness[b])
 
 # %% ../../nbs/kernel/16_cpu.ipynb #2cd48cdf
@@ -130,31 +133,36 @@ def _pool_size() -> int:
     torch.set_num_threads(before)
     return numba.config.NUMBA_NUM_THREADS
 
+
+@cache
+def _kept_arena() -> np.ndarray:
+    """64 MB of address space, of which only the part in use takes memory."""
+    return np.empty(2**23)
+
 # %% ../../nbs/kernel/16_cpu.ipynb #eff5f37e
 def cpu_pass(
-    x: Tensor, pairs: Pairs, sigma: Tensor, want_gradient: bool, side: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Witness (B, n) and gradient (B, n, d) for contiguous CPU tensors, in tiles `side` wide."""
+    x: np.ndarray, pairs: tuple, sigma: np.ndarray, want_gradient: bool, side: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Witness (B, n) and gradient (B, n, d) for contiguous arrays, in tiles `side` wide."""
     batch, n, d = x.shape
-    witness = torch.empty(batch, n, dtype=torch.float64)
-    gradient = torch.empty(batch, n if want_gradient else 0, d, dtype=x.dtype)
-    points, arrays, widths = x.numpy(), tuple(part.numpy() for part in pairs), sigma.numpy()
-    if d == 1 and side is None and n >= 512:
-        lines = [
-            line_pass(points[b, :, 0], tuple(a[b] for a in arrays), widths[b]) for b in range(batch)
-        ]
-        if all(lines):
-            found = torch.from_numpy(np.array(lines))  # (B, 2, n)
-            gradient[..., 0] = found[:, 1, : gradient.shape[1]]
-            return witness.copy_(found[:, 0]), gradient
+    witness, gradient = (
+        np.empty((batch, n)),
+        np.empty((batch, n if want_gradient else 0, d), x.dtype),
+    )
+    if d == 1 and side is None and n >= 512 and line_pass(x, pairs, sigma, witness, gradient):
+        return witness, gradient
     threads = min(_pool_size(), torch.get_num_threads(), 1 + n * n * (d + 32) // 2**20)
     if side is None:
         side = 256 if n <= 256 or n >= 512 * threads else 128 if n >= 256 * threads else 64
+    size = arena_bytes(n, d, threads) // 8
+    arena = _kept_arena() if size <= len(_kept_arena()) else np.empty(size)
     with _POOL:
-        before = numba.get_num_threads()
-        numba.set_num_threads(threads)
+        before = numba.get_num_threads() if 1 < threads < _pool_size() else 0
         try:
-            _run(points, arrays, widths, witness.numpy(), gradient.numpy(), side, threads)
+            if before:
+                numba.set_num_threads(threads)
+            _run(x, pairs, sigma, witness, gradient, side, threads, arena)
         finally:
-            numba.set_num_threads(before)
+            if before:
+                numba.set_num_threads(before)
     return witness, gradient

@@ -58,26 +58,49 @@ def _sum_waves(
             _exchange(state, edges[k, 0], edges[k, 1], c * signs[k], m * step)
     return state[3:]
 
+# %% ../../nbs/kernel/15_line.ipynb #173bc94c
+@compiled()
+def _slices(own: np.ndarray, cell: np.ndarray, stratum: np.ndarray) -> tuple:
+    """The rows in order of cell, and the edges and sign of each cell and stratum."""
+    n = len(cell)
+    starts, order = np.zeros(n + 1, np.int64), np.empty(n, np.int64)
+    for c in cell:
+        starts[c + 1] += 1
+    for c in range(n):
+        starts[c + 1] += starts[c]
+    for i in range(n):
+        order[starts[cell[i]]] = i
+        starts[cell[i]] += 1
+    edges, signs, count = np.empty((2 * n, 2), np.int64), np.empty(2 * n), 0
+    for ids, is_cell in ((cell, True), (stratum, False)):
+        start = 0
+        for stop in range(1, n + 1):
+            if stop == n or ids[order[stop]] != ids[order[start]]:
+                edges[count, 0], edges[count, 1] = start, stop
+                signs[count] = own[order[start]] + 1 if is_cell else -1
+                start, count = stop, count + 1
+    return order, edges[:count], signs[:count]
+
 # %% ../../nbs/kernel/15_line.ipynb #ff3048f9
 def line_pass(
-    x: np.ndarray, pairs: tuple[np.ndarray, ...], sigma: np.ndarray
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Witness and gradient of the 1-d `x`, or None where tiles should do the work."""
-    n, low = len(x), float(x.min())
-    span = float(x.max()) - low
-    if not waves_needed(span / float(sigma.min())) <= n / 4:  # also true of NaN
-        return None
-    order = np.argsort(pairs[2], kind="stable")  # cell ids rise with the stratum
-    u, own, cell, stratum = (values[order] for values in pairs)
-    cells, strata = (
-        np.flatnonzero(np.r_[True, ids[1:] != ids[:-1], True]) for ids in (cell, stratum)
-    )
-    edges = np.c_[np.r_[cells[:-1], strata[:-1]], np.r_[cells[1:], strata[1:]]]
-    signs = np.r_[own[cells[:-1]] + 1, np.full(len(strata) - 1, -1.0)]
-    centred = x[order].astype(np.float64) - (low + span / 2)
-    witness, gradient = np.zeros((2, n))
-    for s in sigma:
-        found, slope = _sum_waves(centred / s, u, edges, signs, 2 * math.pi / (span / s + _REACH))
-        witness[order] += found / len(sigma)
-        gradient[order] += u * slope * (2 / s / len(sigma))
-    return witness, gradient
+    x: np.ndarray, pairs: tuple, sigma: np.ndarray, witness: np.ndarray, gradient: np.ndarray
+) -> bool:
+    """Fill the outputs for `x` shaped (B, n, 1), or return False if tiles should do the work."""
+    n, lows, highs = x.shape[1], x.min((1, 2)).tolist(), x.max((1, 2)).tolist()
+    spans = [high - low for low, high in zip(lows, highs, strict=True)]
+    if not all(
+        waves_needed(span / float(s.min())) <= n / 4 for span, s in zip(spans, sigma, strict=True)
+    ):
+        return False  # as it does for NaN
+    for b, (low, span) in enumerate(zip(lows, spans, strict=True)):
+        u, own, cell, stratum = (part[b] for part in pairs)
+        order, edges, signs = _slices(own, cell, stratum)
+        centred, u = x[b, :, 0].take(order).astype(np.float64) - (low + span / 2), u.take(order)
+        found = slope = np.zeros(n)
+        for s in sigma[b]:
+            waves = _sum_waves(centred / s, u, edges, signs, 2 * math.pi / (span / s + _REACH))
+            found, slope = found + waves[0], slope + waves[1] * (2 / s)
+        witness[b].put(order, found / sigma.shape[1])
+        if gradient.size:
+            gradient[b].put(order, u * slope / sigma.shape[1])
+    return True

@@ -8,64 +8,84 @@ __all__ = ['ROWS', 'matmul']
 # %% ../../nbs/kernel/13_matmul.ipynb #8cf27ebc
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .simd import VECTOR_BYTES, broadcast, inlined, lane_count
+from .simd import VECTOR_BYTES, broadcast, lane_count
 
 # %% ../../nbs/kernel/13_matmul.ipynb #24486e36
 ROWS = VECTOR_BYTES // 16
 
 
-def _emit_block(context: Any, builder: Any, signature: Any, args: Any, width: int) -> None:
-    """Write the loop for `ROWS` rows and `width` columns."""
-    kinds = signature.args[:3]
-    arrays = [context.make_array(k)(context, builder, v) for k, v in zip(kinds, args, strict=False)]
+def _prefetch(builder: Any, pointer: Any, offset: int) -> None:
+    byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    address = builder.gep(builder.bitcast(pointer, byte), [cgutils.intp_t(offset)])
+    builder.call(prefetch, [address, word(0), word(3), word(1)])
+
+
+def _emit_product(
+    context: Any, builder: Any, signature: Any, args: Any, width: int, height: int
+) -> None:
+    """Write the loops for blocks of `height` rows and `width` columns."""
+    kinds, (row_stride, stride, add), index = signature.args[:3], args[3:], cgutils.intp_t
+    out, a, b = (
+        context.make_array(k)(context, builder, v) for k, v in zip(kinds, args, strict=False)
+    )
     out_type, _, b_type = (ir.VectorType(context.get_data_type(k.dtype), width) for k in kinds)
-    zero, (top, add) = cgutils.intp_t(0), args[3:]
-    rows = [builder.add(top, cgutils.intp_t(row)) for row in range(ROWS)]
+    out_rows, depth = (builder.extract_value(array.shape, 0) for array in (out, b))
+    b_rows = builder.bitcast(b.data, b_type.as_pointer())
+    with cgutils.for_range_slice(builder, index(0), out_rows, index(height)) as (top, _):
+        targets = []
+        for row in range(height):
+            corner = [builder.add(top, index(row)), index(0)]
+            target = cgutils.get_item_pointer(context, builder, kinds[0], out, corner)
+            targets.append(builder.bitcast(target, out_type.as_pointer()))
+            for line in range(0, width * kinds[0].dtype.bitwidth // 8, 64):
+                _prefetch(builder, target, line)  # it arrives while the sums are made
+        sums = [cgutils.alloca_once_value(builder, b_type(None)) for _ in targets]
+        with cgutils.for_range(builder, depth) as step:
+            b_row = builder.load(builder.gep(b_rows, [step.index]), align=4)
+            start = builder.add(builder.mul(top, row_stride), builder.mul(step.index, stride))
+            column = builder.gep(a.data, [start])
+            with builder.if_then(builder.icmp_signed(">", stride, index(64))):
+                _prefetch(builder, builder.gep(column, [builder.mul(stride, index(8))]), 0)
+            for row, slot in enumerate(sums):
+                a_value = builder.load(builder.gep(column, [builder.mul(row_stride, index(row))]))
+                product = builder.fmul(
+                    broadcast(builder, a_value, width), b_row, flags=["contract"]
+                )
+                builder.store(builder.fadd(builder.load(slot), product, flags=["contract"]), slot)
+        with builder.if_else(add) as branches:
+            for branch, adding in zip(branches, (True, False), strict=True):
+                with branch:
+                    for target, slot in zip(targets, sums, strict=True):
+                        result = builder.fpext(builder.load(slot), out_type)
+                        if adding:
+                            result = builder.fadd(builder.load(target, align=4), result)
+                        builder.store(result, target, align=4)
 
-    def at(which: int, row: Any, column: Any) -> Any:
-        return cgutils.get_item_pointer(
-            context, builder, kinds[which], arrays[which], [row, column]
-        )
-
-    sums = [cgutils.alloca_once_value(builder, b_type(None)) for _ in rows]
-    with cgutils.for_range(builder, builder.extract_value(arrays[2].shape, 0)) as step:
-        b_row = builder.load(builder.bitcast(at(2, step.index, zero), b_type.as_pointer()), align=4)
-        for row, slot in zip(rows, sums, strict=True):
-            a_value = broadcast(builder, builder.load(at(1, row, step.index)), width)
-            product = builder.fmul(a_value, b_row, flags=["contract"])
-            builder.store(builder.fadd(builder.load(slot), product, flags=["contract"]), slot)
-    targets = [builder.bitcast(at(0, row, zero), out_type.as_pointer()) for row in rows]
-    with builder.if_else(add) as branches:
-        for branch, adding in zip(branches, (True, False), strict=True):
-            with branch:
-                for target, slot in zip(targets, sums, strict=True):
-                    result = builder.fpext(builder.load(slot), out_type)
-                    if adding:
-                        result = builder.fadd(builder.load(target, align=4), result)
-                    builder.store(result, target, align=4)
-
-# %% ../../nbs/kernel/13_matmul.ipynb #e6074817
+# %% ../../nbs/kernel/13_matmul.ipynb #b1052a14
 @intrinsic
-def _block(typer: Any, out: Any, a: Any, b: Any, top: Any, add: Any) -> Any:
+def matmul(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, add: Any) -> Any:
+    """Set `out` to `a @ b`, or add that to it. Its height is a multiple of 2 `ROWS`.
+
+    The strides are those of `a`, in elements, and `b` is contiguous.
+    """
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         width = lane_count(b)
         columns = builder.extract_value(context.make_array(b)(context, builder, args[2]).shape, 1)
-        with builder.if_else(builder.icmp_signed("==", columns, columns.type(width))) as branches:
-            for branch, columns in zip(branches, (width, width // 2), strict=True):
-                with branch:
-                    _emit_block(context, builder, signature, args, columns)
+        with builder.if_else(builder.icmp_signed("==", columns, columns.type(width))) as (
+            full,
+            half,
+        ):
+            with full:
+                _emit_product(context, builder, signature, args, width, ROWS)
+            with half:
+                _emit_product(context, builder, signature, args, width // 2, 2 * ROWS)
 
-    return types.void(out, a, b, types.intp, types.boolean), emit
-
-# %% ../../nbs/kernel/13_matmul.ipynb #edb196f0
-@inlined
-def matmul(out: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool) -> None:
-    """Set `out` to `a @ b`, or add that to it. Its height is a multiple of `ROWS`."""
-    for top in range(0, out.shape[0], ROWS):
-        _block(out, a, b, top, add)
+    return types.void(out, a, b, types.intp, types.intp, types.boolean), emit

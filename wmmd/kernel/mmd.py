@@ -42,14 +42,14 @@ def _per_row(name: str, values: Any, x: Tensor) -> Tensor:
             f"{name} has shape {tuple(values.shape)}, but x has shape {tuple(x.shape)}:"
             f" give one entry for each of its {x.shape[-2]} rows"
         )
-    return values.to(x.device)
+    return values if values.device == x.device else values.to(x.device)
 
 
 def _labels(name: str, values: Any, x: Tensor) -> Tensor:
     labels = _per_row(name, values, x)
     if labels.is_floating_point():
         _require(labels == labels.round(), f"{name} must be labels, but has fractions or NaN")
-    return labels.long()
+    return labels if labels.dtype == torch.int64 else labels.long()
 
 # %% ../../nbs/kernel/19_mmd.ipynb #93959eed
 def median_distance(x: Tensor) -> Tensor:
@@ -87,7 +87,6 @@ def _listed(sigma: Any) -> list:
 
 def _bandwidths(sigma: Any, x: Tensor) -> Tensor:
     """The bandwidths of each problem of the batch `x`, shaped (B, bandwidths)."""
-    _check_sigma(sigma)
     if isinstance(sigma, str):
         return torch.stack([median_distance(rows) for rows in x])[:, None]
     if isinstance(sigma, Tensor):
@@ -112,6 +111,23 @@ def _choose(backend: str, x: Tensor) -> str:
     if backend == "triton" and x.dtype == torch.float64:
         raise ValueError("backend='triton' takes float32 or less, not float64: use backend='cpu'")
     return backend
+
+
+def _direct(
+    x: Tensor, groups: Tensor, weights: Tensor | None, strata: Tensor | None, sigma: Any
+) -> Tensor | None:
+    """The value by the short way to the CPU kernel, if that applies."""
+    if type(x) not in (Tensor, nn.Parameter) or (
+        weights is not None and (weights.requires_grad or weights.dtype == torch.bfloat16)
+    ):
+        return None
+    from wmmd.kernel.direct import direct_mmd2
+
+    if isinstance(sigma, Tensor | str):
+        widths = _bandwidths(sigma, x.reshape(-1, *x.shape[-2:])).contiguous().numpy()
+    else:
+        widths = np.array([_listed(sigma)] * math.prod(x.shape[:-2]), float)
+    return direct_mmd2(x, groups, weights, strata, widths)
 
 # %% ../../nbs/kernel/19_mmd.ipynb #92b57b90
 Sigma = float | Sequence[float] | Tensor | str
@@ -141,19 +157,26 @@ def mmd2(
         )
     device, batched, backend = x.device, x.ndim == 3, _choose(backend, x)
     x = x[:, None] if x.ndim == 1 else x
-    x = x.to("cpu" if backend == "cpu" else device, torch.promote_types(x.dtype, torch.float32))
+    x = x if x.dtype in (torch.float32, torch.float64) else x.float()
+    x = x.cpu() if backend == "cpu" and not x.is_cpu else x
     groups = _labels("groups", groups, x)
     strata = None if strata is None else _labels("strata", strata, x)
+    weights = None if weights is None else _per_row("weights", weights, x)
+    _check_sigma(sigma)
+    if backend == "cpu" and not unbiased and not torch.compiler.is_compiling():
+        value = _direct(x, groups, weights, strata, sigma)
+        if value is not None:
+            return value if device.type == "cpu" else value.to(device)
+
     if weights is None:
         weights = torch.ones_like(groups, dtype=torch.float64)
     else:
-        weights = _per_row("weights", weights, x).double()
+        weights = weights.double()
         _require((weights >= 0) & (weights < torch.inf), "weights must be finite and not negative")
     x = x if batched else x[None]
     widths = _bandwidths(sigma, x)
     groups, weights = (t.expand(x.shape[:2]).contiguous() for t in (groups, weights))
     strata = None if strata is None else strata.expand(x.shape[:2]).contiguous()
-
     if backend == "reference":
         problems = zip(
             x, groups, weights, 0 * groups if strata is None else strata, widths, strict=True

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.axes import Axes
-from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from .weights import Rows
@@ -29,7 +28,13 @@ def auroc(scores: Tensor, y: Tensor, weights: Tensor | None = None) -> float:
 def _one_against_rest(score: Tensor, positive: Tensor, weights: Tensor | None = None) -> float:
     if positive.all() or not positive.any():
         return np.nan
-    return roc_auc_score(positive, score, sample_weight=weights)
+    # scikit-learn's checks take most of its time at this size, and a sweep makes 30,000 calls.
+    levels, rank = score.unique(return_inverse=True)
+    weights = torch.ones(len(score)) if weights is None else weights
+    above, below = (
+        rank.bincount((weights * side).double(), len(levels)) for side in (positive, ~positive)
+    )
+    return float(above @ (below.cumsum(0) - below / 2) / (above.sum() * below.sum()))
 
 # %% ../../nbs/method/21_metrics.ipynb #fb80f9d5
 def cell_table(scores: Tensor, predicted: Tensor, rows: Rows) -> pd.DataFrame:

@@ -66,18 +66,30 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def load_backbone(name: str, size: int | None = None, device: str = "cpu") -> Backbone:
-    """The pretrained timm model `name` without its classifier, at its own size by default."""
+def load_backbone(
+    name: str,
+    size: int | None = None,
+    device: str = "cpu",
+    weights: dict[str, Tensor] | None = None,
+) -> Backbone:
+    """The pretrained timm model `name` without its classifier, at its own size by default.
+
+    `weights`, the state of a fine-tuned encoder, take the place of the published ones.
+    """
     name = name.removeprefix("timm/")
     # A saved model names its backbone, so the name must not be able to point at a pickle.
     if not timm.is_model(name):
         raise ValueError(f"unknown backbone {name!r}: give a timm name such as 'resnet50.a1_in1k'")
     try:
         with torch.random.fork_rng(devices=[]):
-            network = timm.create_model(name, pretrained=True, num_classes=0)
+            network = timm.create_model(name, pretrained=not weights, num_classes=0)
     except Exception as error:  # the hub client raises many unrelated types
         raise ValueError(f"cannot load the weights of backbone {name!r}: {error}") from error
     config = timm.data.resolve_model_data_config(network)
     encoder = ImageEncoder(network, config["mean"], config["std"]).eval()
+    if weights:
+        encoder.load_state_dict(weights)
     encoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if size and network.pretrained_cfg.get("fixed_input_size") and size != config["input_size"][-1]:
+        raise ValueError(f"backbone {name!r} takes only {config['input_size'][-1]} px, not {size}")
     return Backbone(name, encoder, size or config["input_size"][-1])

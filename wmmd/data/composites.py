@@ -129,6 +129,11 @@ class Simulation:
         picture.paste(cutout, mask=cutout)
         return picture
 
+    def pixels(self, size: int) -> Tensor:
+        """Every object on every kind of scene, shaped (objects, kinds, 3, size, size)."""
+        pictures = [self.render(*pair) for pair in np.ndindex(*self.scene.shape)]
+        return to_pixels(pictures, size).unflatten(0, self.scene.shape)
+
 # %% ../../nbs/data/36_composites.ipynb #cb57c9cc
 class Composites(Dataset):
     """One split at one agreement. An item is (pixels as bytes, label, aux)."""

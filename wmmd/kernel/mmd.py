@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .distributed import gather_rows
 from .op import pair_sum
 from .pairs import pair_up, unbiased_correction
 from .reference import reference_mmd2
@@ -193,16 +194,48 @@ def mmd2(
 
 # %% ../../nbs/kernel/19_mmd.ipynb #e8a99d9f
 class MMDLoss(nn.Module):
-    """`mmd2` with its settings fixed, to add to a training loss."""
+    """`mmd2` with its settings fixed, to add to a training loss.
+
+    With `distributed`, and a process group running, it is the loss of all ranks' rows together.
+    Every rank must then call it at each step, with `groups` and `strata` as tensors of numbers.
+    """
 
     def __init__(
-        self, sigma: Sigma = "median", *, unbiased: bool = False, backend: str = "auto"
+        self,
+        sigma: Sigma = "median",
+        *,
+        unbiased: bool = False,
+        backend: str = "auto",
+        distributed: bool = False,
     ) -> None:
         super().__init__()
         _check_sigma(sigma)
-        self.sigma, self.unbiased, self.backend = sigma, unbiased, backend
+        self.sigma, self.unbiased, self.backend, self.distributed = (
+            sigma,
+            unbiased,
+            backend,
+            distributed,
+        )
 
     def forward(self, x: Tensor, groups: Any, weights: Any = None, strata: Any = None) -> Tensor:
+        if (
+            self.distributed
+            and torch.distributed.is_available()
+            and torch.distributed.is_initialized()
+        ):
+            if (
+                x.ndim > 2
+                or not isinstance(groups, Tensor)
+                or not isinstance(strata, Tensor | None)
+            ):
+                raise ValueError(
+                    "across ranks, x must be (n,) or (n, d), and groups and strata tensors"
+                )
+            x = x[:, None] if x.ndim == 1 else x
+            groups = _labels("groups", groups, x)
+            weights = None if weights is None else _per_row("weights", weights, x).double()
+            strata = None if strata is None else _labels("strata", strata, x)
+            x, groups, weights, strata = gather_rows([x, groups, weights, strata])
         return mmd2(
             x,
             groups,

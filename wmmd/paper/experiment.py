@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.backbones import Backbone, best_device, load_backbone, to_pixels
+from ..data.backbones import Backbone, best_device, load_backbone
 from wmmd.data.composites import (
     CLEAN_VARIANTS,
     TEST,
@@ -39,7 +39,7 @@ from wmmd.data.sources import (
     listed_scenes,
     rank_scenes,
 )
-from ..jobs import Result, identity
+from ..jobs import Result, identity, one_thread
 from ..method.metrics import auroc
 from ..method.models import Heads, Network, run_model
 from ..method.selection import validate
@@ -126,8 +126,7 @@ class Stage:
         objects, scenes = _in_memory(material, backgrounds, profile.size)
         self.profile, self.simulation = profile, Simulation(objects, scenes, recipe)
         self.backbone = _backbone(profile.backbone, profile.size) if profile.backbone else None
-        pictures = [self.simulation.render(k, kind) for k in range(len(objects)) for kind in (0, 1)]
-        self.pixels = to_pixels(pictures, profile.size).unflatten(0, (-1, 2)).to(best_device())
+        self.pixels = self.simulation.pixels(profile.size).to(best_device())
         self.inputs, self._views = self.pixels, None
         if profile.hidden:
             features = self._embed(self.pixels.flatten(0, 1)).unflatten(0, (-1, 2))
@@ -253,15 +252,12 @@ class Experiment:
         ]
 
     def run(self, checkpoint: Path) -> Result:
-        threads, records = torch.get_num_threads(), []
-        torch.set_num_threads(1)
-        try:
+        records: list[dict[str, Any]] = []
+        with one_thread():
             stage = Stage(self.profile, self.material, self.backgrounds, self.seed)
             for _, same_data in groupby(
                 self.candidates, lambda c: (c.agreement, c.family == "Rand-Aug")
             ):
                 candidates = list(same_data)
                 records += _measured(stage, _trained(stage, candidates, checkpoint), candidates)
-        finally:
-            torch.set_num_threads(threads)
         return Result(records)

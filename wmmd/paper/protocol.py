@@ -126,7 +126,9 @@ PROFILES = {
 # %% ../../nbs/paper/50_protocol.ipynb #68a30911
 def choose(candidates: pd.DataFrame) -> pd.DataFrame:
     """The winning row of each method, for each simulation, setting and grid."""
-    chosen = []
+    chosen: list[dict] = []
+    if candidates.empty:
+        return pd.DataFrame()
     for (*_, family, _), table in candidates.groupby(
         ["backgrounds", "agreement", "seed", "family", "grid"]
     ):

@@ -133,6 +133,7 @@ def _locally(jobs: Sequence[Job], folder: Path, workers: int) -> Iterator[None]:
         try:
             for future in as_completed([pool.submit(_work, job, folder) for job in jobs]):
                 yield future.result()
+            pool.shutdown()
         except BrokenProcessPool as error:
             raise OSError("a worker died. Finished jobs are kept: run the command again") from error
         finally:

@@ -17,14 +17,16 @@ TYPES = {
 }
 
 
-def build(kernel, settings):
+def build(kernel, settings, ones=("count",), aligned=True):
+    """As at a real launch, sizes of 1 become constants, and multiples of 16 are marked."""
     options = {key: value for key, value in settings.items() if key.startswith("num_")}
-    constants = {key: value for key, value in settings.items() if key in kernel.arg_names}
-    signature = {
-        name: "constexpr" if name in constants else TYPES[name] for name in kernel.arg_names
-    }
+    names, settings = kernel.arg_names, settings | dict.fromkeys(ones, 1)
+    constants = {key: value for key, value in settings.items() if key in names}
+    signature = {name: "constexpr" if name in constants else TYPES[name] for name in names}
+    marked = [k for k, name in enumerate(names) if aligned and name not in constants]
+    hints = {(k,): [["tt.divisibility", 16]] for k in marked}
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    binary = triton.compile(ASTSource(kernel, signature, constants), target, options)
+    binary = triton.compile(ASTSource(kernel, signature, constants, hints), target, options)
     ptx = binary.asm["ptx"]
     report = {
         "kernel": kernel.__name__,
@@ -44,3 +46,6 @@ for launch in launches:
         build(gpu._gram_parts, {k: launch.settings(True)[k] for k in ("BLOCK", "STEP", "PARTS")})
     for want_gradient in (True, False):
         build(gpu._fused_pass, launch.settings(want_gradient))
+for ones in ((), ("n", "d", "count")):
+    build(gpu._prepare, gpu.PREPARE, ones, aligned=False)
+    build(gpu._fused_pass, gpu.Launch.for_shape(1, 1).settings(True), ones, aligned=False)

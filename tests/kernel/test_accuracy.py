@@ -54,7 +54,7 @@ def test_random_problems(agrees, seed):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_large_sorted_groups_from_one_distribution(agrees, backend, device, n, d, scale, weighted):
     """The hardest case: the sums cancel most, and their rounding errors line up."""
-    if backend == "triton" and device == "cpu" and (weighted or scale or d not in (16, 2048)):
+    if backend == "triton" and device == "cpu" and (weighted or scale or d != 16):
         pytest.skip("slow in Triton's interpreter")
     x, _, weights = problem(n, d)
     sigma = scale * math.sqrt(d) if scale else 1000

@@ -169,3 +169,17 @@ except ImportError as error:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "needs the triton package" in done.stdout, done.stderr
+
+
+def test_a_kept_graph_gives_the_same_gradient_twice(mmd2):
+    x = rows(14, 3).requires_grad_()
+    loss = 3 * mmd2(x, GROUPS, sigma=1)
+    first = torch.autograd.grad(loss, x, retain_graph=True)[0].clone()
+    assert torch.equal(first, torch.autograd.grad(loss, x)[0])
+
+
+def test_a_second_derivative_is_refused(mmd2):
+    x = rows(14, 3).requires_grad_()
+    (gradient,) = torch.autograd.grad(mmd2(x, GROUPS, sigma=1), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        gradient.square().sum().backward()

@@ -152,20 +152,21 @@ def race(
 
     square = torch.ones(1024, 1024, device=device)
     works["sgemm"] = lambda: square @ square
-    calls = {name: math.ceil(0.1 / _seconds(work, device, 2)) for name, work in works.items()}
-    times = [
-        {name: _seconds(work, device, calls[name]) for name, work in works.items()}
-        for _ in range(rounds)
-    ]
-    median = {name: statistics.median(turn[name] for turn in times) for name in works}
+    works["autograd"] = partial(_differentiate, lambda x: (2 * x).sum(), x)
+    times: dict[str, list[float]] = {name: [_seconds(work, device)] for name, work in works.items()}
+    for _ in range(rounds):
+        for name, work in works.items():
+            if times[name][0] < 2:  # one timing is enough to show a contender this slow
+                times[name].append(_seconds(work, device, math.ceil(0.1 / times[name][-1])))
+    median = {name: statistics.median(turns[1:] or turns) for name, turns in times.items()}
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("name").reset_index()
     table.insert(0, "shape", f"{n}×{d}")
     table.insert(2, "ms", [1e3 * median[name] for name in rows])
     table.insert(3, "times_ours", table["ms"] / table["ms"][0])
+    table.loc[0, "autograd_ms"] = 1e3 * median["autograd"]
     if d > 1:  # the path for one feature does no matrix product
-        table.loc[0, "sgemm_share"] = (3 * n * n * d / median["wmmd"]) / (
-            2 * 1024**3 / median["sgemm"]
-        )
+        table.loc[0, "floor_ms"] = 1e3 * median["sgemm"] * 3 * n * n * d / (2 * 1024**3)
+        table["sgemm_share"] = table["floor_ms"] / table["ms"]
     return table
 
 # %% ../../nbs/kernel/1b_bench.ipynb #286d150f

@@ -47,7 +47,10 @@ def _pair_up(groups: np.ndarray, weights: np.ndarray, strata: np.ndarray, batch:
                 u[b, i] = w[i] / totals[cell[b, i]] * np.sqrt(2 / (count * (count - 1) * compared))
     return True, (u, own, cell, stratum)
 
-# %% ../../nbs/kernel/18a_direct.ipynb #16c12c32
+# %% ../../nbs/kernel/18a_direct.ipynb #043e8cea
+_graph_is_kept = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+
+
 class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, problem: tuple) -> Tensor:
@@ -63,7 +66,11 @@ class _Direct(torch.autograd.Function):
         x, gradient = ctx.saved_tensors
         if torch.is_grad_enabled():
             gradient = FirstOrderOnly.apply(gradient, x, x)
-        return gradient * (upstream[0] if x.ndim == 2 else upstream[0][:, None, None]), None
+        factor = upstream[0] if x.ndim == 2 else upstream[0][:, None, None]
+        # Unless the graph is kept, nothing reads the saved gradient again, and it can be reused.
+        return gradient * factor if torch.is_grad_enabled() or _graph_is_kept() else gradient.mul_(
+            factor
+        ), None
 
 # %% ../../nbs/kernel/18a_direct.ipynb #cf9090e1
 def direct_mmd2(

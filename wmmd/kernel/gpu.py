@@ -276,7 +276,7 @@ def _fused_pass(
         delicate = (a > tl.minimum(1 / 32 - size / 64, 4 - size / 4)) & (sign != 0)
         exact = tl.max(delicate.to(tl.int32)) > 0
         if exact:
-            a = _exact_exponents(x, i, left, n, d, scale, BLOCK, FEATURES)
+            a = _exact_exponents(x, i, left, n, d, scale, BLOCK, STEP)
         kernel, e = _gaussians(a, sigma, count, smallest)
         e_tile = tl.sum((sign * e).to(tl.float64) * u_j, 1)
 

@@ -45,8 +45,8 @@ def _sum_waves(
     state, turn = np.zeros((5, n)), np.empty((2, n))
     for i in range(n):
         state[0, i] = u[i]
-        sine = math.sin(step * z[i] / 2)
-        turn[0, i], turn[1, i] = -2 * sine * sine, 2 * sine * math.cos(step * z[i] / 2)
+        sine = math.sin(step * z[i] / 2)  # of an angle within ±π/2
+        turn[0, i], turn[1, i] = -2 * sine * sine, 2 * sine * math.sqrt(1 - sine * sine)
     real, imag, turn_real, turn_imag = state[1], state[2], turn[0], turn[1]
     for m in range(1, math.ceil(_REACH / step) + 1):
         for i in range(n):

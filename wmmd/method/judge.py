@@ -11,7 +11,6 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor, nn
 
 from .correction import Readout, fit_readout

@@ -52,8 +52,8 @@ def method_named(name: str) -> Method:
             return method
     raise ValueError(f"method must be one of {', '.join(METHODS)}, not {name!r}")
 
-# %% ../../nbs/method/29_search.ipynb #8a3f569c
-_HIDDEN, _FOLDS = 32, 3
+# %% ../../nbs/method/29_search.ipynb #1e30644b
+_HIDDEN, _FOLDS, _LEAST_STEPS = 32, 3, 250
 
 
 def _objectives(method: Method, hidden: int, width: int) -> list[Objective]:
@@ -88,7 +88,7 @@ def _fitted(
     generator: torch.Generator,
     progress: str | None = None,
 ) -> Heads:
-    width, steps = rows.x.shape[1], min(max(250, len(rows) // 128), 3000)
+    width, steps = rows.x.shape[1], min(max(_LEAST_STEPS, len(rows) // 128), 3000)
     schedule = Schedule(
         1, 256, 0.15 / width**0.5, steps, stratified=True, warm_start=0.25, anneal=True
     )

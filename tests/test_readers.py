@@ -1,0 +1,121 @@
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from wmmd.data import images
+from wmmd.data.tables import find_column, read_table
+from wmmd.data.values import decimal_mark, labels, numbers
+
+LABELS = ["NA", "007", "Zürich", "a, b", 'say "hi"', "x;y", "<b>", "=1+1", "None", "two\nlines"]
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(
+    rows=st.lists(
+        st.tuples(st.sampled_from(LABELS), st.none() | st.integers(-(10**8), 10**8)),
+        min_size=1,
+        max_size=12,
+    ),
+    form=st.sampled_from(["csv", "csv", "csv", "xlsx", "parquet"]),
+    delimiter=st.sampled_from(",;\t|"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    newline=st.sampled_from(["\n", "\r\n"]),
+    header=st.sampled_from([str, str.upper, " {} ".format]),
+    flags=st.tuples(*[st.booleans()] * 5),
+)
+def test_tables_read_back(
+    tmp_path_factory, rows, form, delimiter, encoding, newline, header, flags
+):
+    comma, grouped, title, blanks, padded = flags
+    path = tmp_path_factory.mktemp("table") / f"t.{form}"
+    names, doses = [name for name, _ in rows], [np.nan if n is None else n / 100 for _, n in rows]
+
+    def written(dose):
+        text = "" if np.isnan(dose) else format(dose, ",.2f" if grouped else ".2f")
+        return text.translate(str.maketrans(".,", ",.")) if comma else text
+
+    lines = [[header("Kind"), header("Dose")]]
+    for name, dose in zip(names, doses, strict=True):
+        lines += [[f" {name} " if padded else name, written(dose)], *[["", ""]] * blanks]
+    lines = [["Export of 3 May"], []] * title + lines
+    if form == "parquet":
+        pd.DataFrame({header("Kind"): names, header("Dose"): doses}).to_parquet(path)
+    elif form == "xlsx":
+        import openpyxl
+
+        book = openpyxl.Workbook()
+        for line in lines:
+            book.active.append(line)
+        for cell in (cell for row in book.active for cell in row if cell.value):
+            cell.data_type = "s"
+        book.save(path)
+    else:
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter, lineterminator=newline).writerows(lines)
+        path.write_bytes(text.getvalue().encode(encoding))
+
+    table = read_table(path, ["kind"])
+    assert labels(table[find_column(table, "kind")]).tolist() == names
+    np.testing.assert_array_equal(
+        numbers(table[find_column(table, "dose")], decimal_mark(table)), doses
+    )
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (b"", "is empty"),
+        (b"a,b\n", "no rows under its header"),
+        (b"a,A\n1,2\n", "more than one column named 'a'"),
+        (b"a,b\n1,2\n3,4,5\n6,7\n", "row 3 .* has 3 cells"),
+        (b'a,b\n1,"2\n3,4\n', "cannot read the table"),
+        (b"PK\3\4 not a workbook", "cannot read the table"),
+        (b"PAR1 cut short", "cannot read the table"),
+        (b"\x80\x04\x95\0\0\0 a pickle", "is not text"),
+    ],
+)
+def test_bad_tables_are_refused(tmp_path, content, message):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_table(tmp_path / "t.csv")
+
+
+GREY = np.arange(0, 256, 2, dtype=np.uint8).reshape(8, 16)
+
+
+@pytest.mark.parametrize(
+    "name, picture",
+    [
+        ("grey.png", Image.fromarray(GREY)),
+        ("16-bit.png", Image.fromarray(GREY.astype(np.uint16) * 257)),
+        ("12-bit.tif", Image.fromarray(GREY.astype(np.uint16) * 16)),
+        ("float.tif", Image.fromarray(GREY / np.float32(255))),
+        ("palette.gif", Image.fromarray(GREY).convert("P")),
+        ("rgba.png", Image.fromarray(GREY).convert("RGBA")),
+        ("ink.png", Image.fromarray(np.dstack([0 * GREY, 255 - GREY]))),
+        ("cmyk.tif", Image.fromarray(GREY).convert("CMYK")),
+        ("cmyk.jpg", Image.fromarray(GREY).convert("CMYK")),
+    ],
+)
+def test_images_look_the_same(tmp_path, name, picture):
+    picture.save(tmp_path / name, quality=100) if name.endswith("jpg") else picture.save(
+        tmp_path / name
+    )
+    found = np.asarray(images.read_image(tmp_path / name), int)
+    assert np.abs(found - GREY[..., None]).max() <= 2
+
+
+def test_cut_and_oversized_images_are_named(tmp_path, monkeypatch):
+    Image.effect_noise((64, 64), 50).save(tmp_path / "a.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:500])
+    with pytest.raises(ValueError, match="cut.png: .*truncated"):
+        images.read_image(tmp_path / "cut.png")
+    monkeypatch.setattr(images, "MAX_PIXELS", 4000)
+    with pytest.raises(ValueError, match="64×64 is over 4,000 pixels"):
+        images.read_image(tmp_path / "a.png")

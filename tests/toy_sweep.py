@@ -1,0 +1,38 @@
+"""A sweep of quick jobs that log their starts, for processes that the fault tests kill."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from wmmd.jobs import Result, identity, run_jobs, stored_result
+
+COUNT = 12
+
+
+@dataclass(frozen=True)
+class Toy:
+    number: int
+    folder: Path
+    seconds: float = 0.2
+
+    @property
+    def key(self):
+        return identity("toy", self.number)
+
+    def run(self, checkpoint):
+        repeated = stored_result(self.folder, self.key) is not None
+        with open(self.folder / "starts", "a") as log:
+            log.write(f"{os.getpid()} {self.number} {'repeated' if repeated else 'new'}\n")
+        time.sleep(self.seconds)
+        return Result([{"square": self.number**2}], {"ballast": torch.full((5000,), self.number)})
+
+
+def jobs(folder):
+    return [Toy(number, folder) for number in range(COUNT)]
+
+
+def main(folder, workers, scheduler=None):
+    run_jobs(jobs(Path(folder)), Path(folder), int(workers), scheduler)

@@ -133,7 +133,7 @@ def test_a_fine_tuned_model_predicts_what_its_report_says(cli, scans):
         "part",
         "--finetune",
         "--epochs",
-        2,
+        1,
         "--out",
         "m",
     )

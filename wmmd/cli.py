@@ -126,9 +126,8 @@ def _generate(args: argparse.Namespace) -> None:
         CLEAN_VARIANTS if args.backgrounds == "clean" else None,
     )
     material = _material(args, needed=False)
-    write_dataset(
-        Simulation(*material.sources(args.backgrounds), recipe), args.agreement, out, args.progress
-    )
+    objects, scenes = material.sources(args.backgrounds)
+    write_dataset(Simulation(objects, scenes, recipe), args.agreement, out, args.progress)
     print(
         f"Wrote {out / 'metadata.csv'} and a table for each test shift, from {material.description}"
     )
@@ -250,7 +249,7 @@ def _parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     command(
-        _demo, "remove a shortcut from embedded digits, in about a minute", "--seed --overwrite"
+        _demo, "remove a shortcut from embedded digits, in a minute or two", "--seed --overwrite"
     )
 
     add = command(

@@ -18,6 +18,7 @@ from concurrent.futures import CancelledError, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -125,7 +126,7 @@ def _follow_driver(lifeline: Any) -> None:
 
 def _locally(jobs: Sequence[Job], folder: Path, workers: int) -> Iterator[None]:
     if workers == 1:
-        yield from (_work(job, folder) for job in jobs)
+        yield from map(_work, jobs, repeat(folder))
         return
     context = multiprocessing.get_context("spawn")
     lifeline, held = context.Pipe(duplex=False)

@@ -179,7 +179,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
             "class_prior": self.class_prior_.tolist(),
             "features": self.n_features_in_,
             "feature_names": list(getattr(self, "feature_names_in_", [])),
-            "columns": self._columns and [asdict(column) for column in self._columns],
+            "columns": [asdict(column) for column in self._columns] if self._columns else None,
             "source": self._source,
             "invariant": self.invariant_,
             "notes": self.notes_,

@@ -21,7 +21,7 @@ from torchvision.transforms import Normalize
 # %% ../../nbs/data/33_backbones.ipynb #e94da9cd
 def to_pixels(images: Sequence[Image.Image], size: int) -> Tensor:
     """Resize RGB pictures and stack them as bytes, shaped (n, 3, size, size)."""
-    resized = [image.resize((size, size), Image.Resampling.BICUBIC) for image in images]
+    resized = [np.asarray(image.resize((size, size), Image.Resampling.BICUBIC)) for image in images]
     return torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2)
 
 # %% ../../nbs/data/33_backbones.ipynb #a712630e
@@ -90,6 +90,10 @@ def load_backbone(
     if weights:
         encoder.load_state_dict(weights)
     encoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if size and network.pretrained_cfg.get("fixed_input_size") and size != config["input_size"][-1]:
+    if (
+        size
+        and timm.get_pretrained_cfg_value(name, "fixed_input_size")
+        and size != config["input_size"][-1]
+    ):
         raise ValueError(f"backbone {name!r} takes only {config['input_size'][-1]} px, not {size}")
     return Backbone(name, encoder, size or config["input_size"][-1])

@@ -64,7 +64,7 @@ def _with_share(objects: Sequence[Source], share: float, rng: np.random.Generato
     kept = np.where(
         positive, total * share / positive.sum(), total * (1 - share) / (~positive).sum()
     )
-    return [objects[k] for k in np.flatnonzero(_quantiles(positive, rng) < kept)]
+    return [objects[k] for k in np.flatnonzero(_quantiles(positive, rng) < kept).tolist()]
 
 # %% ../../nbs/data/36_composites.ipynb #01afb9ce
 def _vary(scene: Image.Image, rng: np.random.Generator) -> Image.Image:

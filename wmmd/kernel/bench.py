@@ -129,7 +129,8 @@ def race(
 
     sigmas = (1000.0, math.sqrt(d))
     exact = [_differentiate(ours(s, sigma), x.double()) for sigma in sigmas]
-    works, rows = {}, {}
+    works: dict[str, Callable[[], object]] = {}
+    rows = {}
     for name, build in {"wmmd": ours, **{peer: _PEERS[peer] for peer in peers}}.items():
         if name == "KeOps" and d > 128:
             continue  # it unrolls the features, and is far slower than a matrix product here

@@ -24,7 +24,8 @@ def judge(
     scores: Sequence[Tensor], rows: Rows, weights: Tensor, test: bool, seed: int
 ) -> tuple[pd.DataFrame, dict[int, Readout]]:
     """Held-out figures for each candidate's scores, and the readout of each that is finite."""
-    records, readouts = [], {}
+    records: list[dict] = []
+    readouts = {}
     for k, raw in enumerate(scores):
         if not raw.isfinite().all():
             records.append({"loss": np.nan, "failure": "diverged: its scores are not finite"})

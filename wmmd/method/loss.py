@@ -83,9 +83,8 @@ class Criterion(nn.Module):
         for members in self.kinds.values() if penalise else ():
             like = self.objectives[members[0]]
             z = getattr(outputs, like.on)[members]
-            total[members] += alpha[members] * _penalty(
-                z, batch, weights[members], sigma[members, None], like
-            )
+            penalty = _penalty(z, batch, weights[members], sigma[members, None], like)
+            total[members] = total[members] + alpha[members] * penalty
         return total
 
     def _towards_worst_cell(self, losses: Tensor, batch: Rows, weights: Tensor) -> Tensor:

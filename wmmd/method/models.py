@@ -56,7 +56,9 @@ class Heads(nn.Module):
 
     def squared_weights(self) -> Tensor:
         """Each candidate's L2 penalty, which leaves out biases."""
-        return sum(w.square().sum((1, 2)) for w in (self.hidden, self.label, self.aux))
+        return torch.stack(
+            [w.square().sum((1, 2)) for w in (self.hidden, self.label, self.aux)]
+        ).sum(0)
 
 
 def _stacked(x: Tensor, weights: Tensor) -> Tensor:
@@ -140,6 +142,6 @@ class Scorer(NamedTuple):
             weights = torch.cat([label, aux]).T @ mix  # (inputs + hidden, classes)
             parts.append((weights[:inputs], hidden, biases[0, : len(hidden)], weights[inputs:]))
             bias = bias + biases[0, len(hidden) :] @ mix
-        direct, hidden, hidden_bias, output = zip(*parts, strict=True)  # type: ignore[assignment]
-        layer = torch.cat(hidden).T.contiguous(), torch.cat(hidden_bias), torch.cat(output)
+        direct, units, unit_bias, output = zip(*parts, strict=True)
+        layer = torch.cat(units).T.contiguous(), torch.cat(unit_bias), torch.cat(output)
         return cls(centre.double(), scale.double(), torch.stack(direct).sum(0), *layer, bias)

@@ -108,7 +108,7 @@ def _table(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> pd.DataFrame:
 def _workers() -> pd.DataFrame:
     """One sweep with one single-thread worker, and with two. Starting the workers is included."""
     smoke, material, seconds = PROFILES["smoke"], gather(), []
-    profile = replace(smoke, simulations=3, schedule=replace(smoke.schedule, epochs=100))
+    profile = replace(smoke, simulations=2, schedule=replace(smoke.schedule, epochs=150))
     mmd2(torch.ones(2), [0, 1], sigma=1)  # compile
     for workers in (1, 2):
         with tempfile.TemporaryDirectory() as folder:

@@ -127,7 +127,8 @@ class Stage:
         self.profile, self.simulation = profile, Simulation(objects, scenes, recipe)
         self.backbone = _backbone(profile.backbone, profile.size) if profile.backbone else None
         self.pixels = self.simulation.pixels(profile.size).to(best_device())
-        self.inputs, self._views = self.pixels, None
+        self.inputs = self.pixels
+        self._views: Tensor | None = None
         if profile.hidden:
             features = self._embed(self.pixels.flatten(0, 1)).unflatten(0, (-1, 2))
             seen = features[self.simulation.split == TRAIN].flatten(0, 1)

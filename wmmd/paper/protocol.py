@@ -113,8 +113,9 @@ PROFILES = {
     "finetune": replace(
         _CPU,
         name="finetune",
+        size=48,
         hidden=0,
-        schedule=Schedule(epochs=4, anneal=True),
+        schedule=Schedule(epochs=3, anneal=True),
         simulations=3,
         grids=(Grid("small", (1e3,), (1e2,), (1e-4,)),),
         families=("wMMD", "wL2", "L2"),

@@ -183,7 +183,7 @@ def _shown(candidates: pd.DataFrame) -> pd.DataFrame:
         axis=1, how="all"
     )
 
-# %% ../../nbs/app/46_fit.ipynb #b6796b22
+# %% ../../nbs/app/46_fit.ipynb #7fccf0d3
 def fit_table(request: Request) -> Report:
     """Train, test, and write the model, `report.html` and `metrics.json` to `request.out`."""
     log = logging.getLogger("wmmd")
@@ -224,7 +224,7 @@ def fit_table(request: Request) -> Report:
 
         model._source = source
         shares = ", ".join(
-            f"{c} {p:.0%}" for c, p in zip(model.classes_, model.class_prior_, strict=True)
+            f"{p:.0%} for {c}" for c, p in zip(model.classes_, model.class_prior_, strict=True)
         )
         report = Report(
             f"Predicting {request.label} without {' × '.join(request.aux)}: {request.table.name}",

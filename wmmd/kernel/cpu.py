@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['cpu_pass']
 
-# %% ../../nbs/kernel/16_cpu.ipynb #6fac0249
+# %% ../../nbs/kernel/16_cpu.ipynb #26c3b43a
+import math
 import threading
 from functools import cache
 
@@ -15,10 +16,22 @@ import torch
 
 from .line import line_pass
 from .simd import compiled, inlined, lanes, load, store, worker
-from .tiles import Job, add_up_norms, arena_bytes, finish, gram, new_job, pack, pull
+from wmmd.kernel.tiles import (
+    DEPTH,
+    Job,
+    add_up_norms,
+    arena_bytes,
+    finish,
+    gram,
+    new_job,
+    pack,
+    pull,
+    reflect,
+    sum_rows,
+)
 from .weigh import weigh
 
-# %% ../../nbs/kernel/16_cpu.ipynb #1a4e1152
+# %% ../../nbs/kernel/16_cpu.ipynb #76253b9b
 @worker
 def _play_round(job: Job, number: int, thread: int) -> None:
     """Do this thread's share of the tiles of one round."""
@@ -34,10 +47,29 @@ def _play_round(job: Job, number: int, thread: int) -> None:
         dealt += cost
         if (2 * dealt - cost) * threads // (2 * blocks) == thread:
             top, left = i * side, j * side
-            gram(job, tile, top, left, 0, d)
+            if number == 0:  # cleared by the thread that is about to use it
+                job.pull[:, top : top + side] = 0
+                if mirror:
+                    job.pull[:, left : left + side] = 0
+            gram(job, tile, top, left, 0, d, False)
+            if not mirror:
+                reflect(tile, min(side, padded - top))
             weigh(job, tile, top, left, 0, min(side, n - top))
             for panel in range(len(job.pull)):
                 pull(job, tile, top, left, panel, job.pull[panel], True)
+
+# %% ../../nbs/kernel/16_cpu.ipynb #11689c36
+@worker
+def _pack_shared_tile(job: Job, first: int, last: int, thread: int) -> None:
+    """Make this thread's Gram matrix, from the panels `first` up to `last`."""
+    width, tile = job.by_feature.shape[2], job.tiles[thread]
+    at = first * width
+    for panel in range(first, last, DEPTH // width):
+        stop = min(panel + DEPTH // width, last)
+        pack(job, panel, stop, thread, at)
+        features = min(stop * width, job.x.shape[1]) - panel * width
+        gram(job, tile, 0, 0, at, at + features, panel > first)
+    reflect(tile, len(job.u))
 
 # %% ../../nbs/kernel/16_cpu.ipynb #3f696ee1
 @worker
@@ -52,7 +84,7 @@ def _weigh_shared_tile(job: Job, thread: int) -> None:
                 store(row, j, load(row, j, row) + load(part, j, row))
     weigh(job, job.tiles[0], 0, 0, first, last)
 
-# %% ../../nbs/kernel/16_cpu.ipynb #eeafd530
+# %% ../../nbs/kernel/16_cpu.ipynb #ee1b7ad4
 @inlined
 def _adds_to_pull(job: Job, rounds: int) -> bool:
     """Whether C z has several parts: from several tiles, or perhaps from delicate pairs."""
@@ -60,7 +92,7 @@ def _adds_to_pull(job: Job, rounds: int) -> bool:
 
 
 @worker
-def _take_step(job: Job, step: int, rounds: int, thread: int, mean: np.ndarray) -> None:
+def _take_step(job: Job, step: int, rounds: int, thread: int) -> None:
     panels, _, width = job.by_feature.shape
     sharing = min(len(job.tiles), panels)
     first, last = panels * thread // sharing, panels * (thread + 1) // sharing
@@ -70,9 +102,10 @@ def _take_step(job: Job, step: int, rounds: int, thread: int, mean: np.ndarray) 
         else:
             _play_round(job, step - 1, thread)
     elif thread < sharing and step == 0:
-        pack(job, first, last, thread, mean)
         if rounds == 1:
-            gram(job, job.tiles[thread], 0, 0, first * width, min(last * width, job.x.shape[1]))
+            _pack_shared_tile(job, first, last, thread)
+        else:
+            pack(job, first, last, thread, first * width)
     elif thread < sharing:
         for panel in range(first, last):
             adding = _adds_to_pull(job, rounds)
@@ -91,7 +124,7 @@ def _write_witness(job: Job, witness: np.ndarray) -> None:
     if not finite:
         job.gradient[:] = np.nan
 
-# %% ../../nbs/kernel/16_cpu.ipynb #929a5512
+# %% ../../nbs/kernel/16_cpu.ipynb #b8f7f7ee
 @compiled(parallel={"prange": True, "numpy": False, "setitem": False, "reduction": False})
 def _run(
     x: np.ndarray,
@@ -107,21 +140,23 @@ def _run(
     for b in range(len(x)):
         own_pairs = pairs[0][b], pairs[1][b], pairs[2][b], pairs[3][b]
         job = new_job(x[b], own_pairs, sigma[b], gradient[b], side, threads, arena)
-        mean, rounds = np.zeros(x.shape[2]), -(-len(job.u) // side)
+        rounds = -(-len(job.u) // side)
         for step in range(rounds + 1 + (len(job.pull) > 0)):
             if threads == 1:
-                _take_step(job, step, rounds, 0, mean)
+                _take_step(job, step, rounds, 0)
             else:
                 parts = job[:]  # a parallel loop can't take a named tuple
                 for thread in numba.prange(threads):
-                    _take_step(Job(*parts), step, rounds, np.int64(thread), mean)
+                    _take_step(Job(*parts), step, rounds, np.int64(thread))
             if step == 0:
                 add_up_norms(job)
-                if _adds_to_pull(job, rounds):
+                if rounds == 1 and _adds_to_pull(job, rounds):
                     job.pull[:] = 0
+            if step == rounds:
+                sum_rows(job)
         _write_witness(job, witness[b])
 
-# %% ../../nbs/kernel/16_cpu.ipynb #2cd48cdf
+# %% ../../nbs/kernel/16_cpu.ipynb #a138cf9f
 _POOL = threading.Lock()
 
 
@@ -139,7 +174,13 @@ def _kept_arena() -> np.ndarray:
     """64 MB of address space, of which only the part in use takes memory."""
     return np.empty(2**23)
 
-# %% ../../nbs/kernel/16_cpu.ipynb #eff5f37e
+
+def _aligned(shape: tuple[int, int, int], dtype: np.dtype) -> np.ndarray:
+    """An empty array that starts on a cache line, so that no vector is stored across two."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+# %% ../../nbs/kernel/16_cpu.ipynb #3201dd85
 def cpu_pass(
     x: np.ndarray, pairs: tuple, sigma: np.ndarray, want_gradient: bool, side: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -147,7 +188,7 @@ def cpu_pass(
     batch, n, d = x.shape
     witness, gradient = (
         np.empty((batch, n)),
-        np.empty((batch, n if want_gradient else 0, d), x.dtype),
+        _aligned((batch, n if want_gradient else 0, d), x.dtype),
     )
     if d == 1 and side is None and n >= 512 and line_pass(x, pairs, sigma, witness, gradient):
         return witness, gradient

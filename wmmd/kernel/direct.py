@@ -47,7 +47,19 @@ def _pair_up(groups: np.ndarray, weights: np.ndarray, strata: np.ndarray, batch:
                 u[b, i] = w[i] / totals[cell[b, i]] * np.sqrt(2 / (count * (count - 1) * compared))
     return True, (u, own, cell, stratum)
 
-# %% ../../nbs/kernel/18a_direct.ipynb #043e8cea
+# %% ../../nbs/kernel/18a_direct.ipynb #e6030aa5
+@compiled()
+def _values(u: np.ndarray, witness: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """u · witness for each problem. Only rounding can take it below zero."""
+    values = np.empty(len(u), like.dtype)
+    for b in range(len(u)):
+        value = 0.0
+        for i in range(u.shape[1]):
+            value += u[b, i] * witness[b, i]
+        values[b] = 0 if value < 0 else value
+    return values
+
+# %% ../../nbs/kernel/18a_direct.ipynb #4c566518
 _graph_is_kept = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
@@ -58,7 +70,7 @@ class _Direct(torch.autograd.Function):
         witness, gradient = cpu_pass(points, pairs, sigma, want_gradient)
         if want_gradient:
             ctx.save_for_backward(x, torch.from_numpy(gradient.reshape(x.shape)))
-        value = np.maximum((pairs[0] * witness).sum(1), 0).astype(points.dtype)
+        value = _values(pairs[0], witness, points)
         return torch.from_numpy(value.reshape(x.shape[:-2]))
 
     @staticmethod
@@ -67,10 +79,10 @@ class _Direct(torch.autograd.Function):
         if torch.is_grad_enabled():
             gradient = FirstOrderOnly.apply(gradient, x, x)
         factor = upstream[0] if x.ndim == 2 else upstream[0][:, None, None]
-        # Unless the graph is kept, nothing reads the saved gradient again, and it can be reused.
-        return gradient * factor if torch.is_grad_enabled() or _graph_is_kept() else gradient.mul_(
-            factor
-        ), None
+        if torch.is_grad_enabled() or _graph_is_kept():
+            return gradient * factor, None
+        # Nothing reads the saved gradient again, so it can be reused.
+        return gradient if x.ndim == 2 and factor.item() == 1 else gradient.mul_(factor), None
 
 # %% ../../nbs/kernel/18a_direct.ipynb #cf9090e1
 def direct_mmd2(

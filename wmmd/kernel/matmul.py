@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ROWS', 'matmul']
 
-# %% ../../nbs/kernel/13_matmul.ipynb #8cf27ebc
+# %% ../../nbs/kernel/13_matmul.ipynb #fbbf8227
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -15,7 +16,7 @@ from numba.extending import intrinsic
 
 from .simd import VECTOR_BYTES, broadcast, lane_count
 
-# %% ../../nbs/kernel/13_matmul.ipynb #24486e36
+# %% ../../nbs/kernel/13_matmul.ipynb #be1fc0b3
 ROWS = VECTOR_BYTES // 16
 
 
@@ -28,17 +29,17 @@ def _prefetch(builder: Any, pointer: Any, offset: int) -> None:
 
 
 def _emit_product(
-    context: Any, builder: Any, signature: Any, args: Any, width: int, height: int
+    context: Any, builder: Any, signature: Any, args: Any, width: int, height: int, span: tuple
 ) -> None:
-    """Write the loops for blocks of `height` rows and `width` columns."""
+    """Write the loops for blocks of `height` rows and `width` columns, over a `span` of rows."""
     kinds, (row_stride, stride, add), index = signature.args[:3], args[3:], cgutils.intp_t
     out, a, b = (
         context.make_array(k)(context, builder, v) for k, v in zip(kinds, args, strict=False)
     )
     out_type, _, b_type = (ir.VectorType(context.get_data_type(k.dtype), width) for k in kinds)
-    out_rows, depth = (builder.extract_value(array.shape, 0) for array in (out, b))
+    depth = builder.extract_value(b.shape, 0)
     b_rows = builder.bitcast(b.data, b_type.as_pointer())
-    with cgutils.for_range_slice(builder, index(0), out_rows, index(height)) as (top, _):
+    with cgutils.for_range_slice(builder, *span, index(height)) as (top, _):
         targets = []
         for row in range(height):
             corner = [builder.add(top, index(row)), index(0)]
@@ -68,7 +69,7 @@ def _emit_product(
                             result = builder.fadd(builder.load(target, align=4), result)
                         builder.store(result, target, align=4)
 
-# %% ../../nbs/kernel/13_matmul.ipynb #b1052a14
+# %% ../../nbs/kernel/13_matmul.ipynb #d6986277
 @intrinsic
 def matmul(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, add: Any) -> Any:
     """Set `out` to `a @ b`, or add that to it. Its height is a multiple of 2 `ROWS`.
@@ -77,15 +78,16 @@ def matmul(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, a
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        width = lane_count(b)
+        width, index = lane_count(b), cgutils.intp_t
+        rows = builder.extract_value(context.make_array(out)(context, builder, args[0]).shape, 0)
         columns = builder.extract_value(context.make_array(b)(context, builder, args[2]).shape, 1)
-        with builder.if_else(builder.icmp_signed("==", columns, columns.type(width))) as (
-            full,
-            half,
-        ):
+        blocks = partial(_emit_product, context, builder, signature, args)
+        with builder.if_else(builder.icmp_signed("==", columns, index(width))) as (full, half):
             with full:
-                _emit_product(context, builder, signature, args, width, ROWS)
+                split = builder.sub(rows, builder.urem(rows, index(3 * ROWS)))
+                blocks(width, 3 * ROWS // 2, (index(0), split))
+                blocks(width, ROWS, (split, rows))
             with half:
-                _emit_product(context, builder, signature, args, width // 2, 2 * ROWS)
+                blocks(width // 2, 2 * ROWS, (index(0), rows))
 
     return types.void(out, a, b, types.intp, types.intp, types.boolean), emit

@@ -66,9 +66,11 @@ def median_distance(x: Tensor) -> Tensor:
     middle = (usable.sum(0, keepdim=True) - 1).clamp_min(0) // 2
     return ranked.sort().values.gather(0, middle)[0].nan_to_num(posinf=1)
 
-# %% ../../nbs/kernel/19_mmd.ipynb #bf1f474c
+# %% ../../nbs/kernel/19_mmd.ipynb #d92deede
 def _check_sigma(sigma: Any) -> None:
     """Refuse anything but "median" or positive, finite bandwidths."""
+    if type(sigma) in (float, int) and 0 < sigma < math.inf:
+        return  # the usual case, without the slower checks below
     if isinstance(sigma, Tensor):
         if sigma.requires_grad:
             raise ValueError("sigma gets no gradient: to learn it, pass x / sigma and sigma=1")

@@ -122,31 +122,37 @@ def store(typer: Any, array: Any, start: Any, vector: Any) -> Any:
 
     return types.void(array, types.intp, vector), emit
 
-# %% ../../nbs/kernel/12_simd.ipynb #9ea497be
+# %% ../../nbs/kernel/12_simd.ipynb #d4ab3984
 @intrinsic
-def transpose(typer: Any, target: Any, source: Any) -> Any:
-    """Write the transpose of `source`'s top left corner, half a vector square, to `target`'s."""
+def transpose(typer: Any, target: Any, source: Any, top: Any, left: Any) -> Any:
+    """Write the transpose of `source[top:, left:]`, half a vector square, to `target[left:, top:]`."""
     side = lane_count(source) // 2
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         register = context.get_value_type(Vector(source.dtype, side))
+        mask = ir.VectorType(ir.IntType(32), side)
 
         def row(which: int, r: int) -> Any:
-            kind, corner = signature.args[which], [cgutils.intp_t(r), cgutils.intp_t(0)]
+            kind, corner = (
+                signature.args[which],
+                [builder.add(args[3 - which], cgutils.intp_t(r)), args[2 + which]],
+            )
             array = context.make_array(kind)(context, builder, args[which])
             pointer = cgutils.get_item_pointer(context, builder, kind, array, corner)
             return builder.bitcast(pointer, register.as_pointer())
 
-        zipped = [lane // 2 + lane % 2 * side for lane in range(2 * side)]
-        halves = [ir.VectorType(ir.IntType(32), side)(h) for h in (zipped[:side], zipped[side:])]
         rows = [builder.load(row(1, r), align=4) for r in range(side)]
-        for _ in range(side.bit_length() - 1):
-            pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
-            rows = [builder.shuffle_vector(a, b, half) for a, b in pairs for half in halves]
+        for step in (2**power for power in range(side.bit_length() - 1)):
+            upper = [c + side - step if c & step else c for c in range(side)]
+            masks = mask(upper), mask([c + step for c in upper])
+            for r in (r for r in range(side) if not r & step):
+                rows[r], rows[r + step] = [
+                    builder.shuffle_vector(rows[r], rows[r + step], m) for m in masks
+                ]
         for r in range(side):
             builder.store(rows[r], row(0, r), align=4)
 
-    return types.void(target, source), emit
+    return types.void(target, source, types.intp, types.intp), emit
 
 # %% ../../nbs/kernel/12_simd.ipynb #a3158708
 def _lanewise(emit: Callable[..., Any], gives_mask: bool = False) -> Any:

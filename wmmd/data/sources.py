@@ -135,7 +135,7 @@ def listed_scenes(scenes: Sequence[Source], listing: Path) -> list[Source]:
         )
     return list({endings[name][0].name: endings[name][0] for name in names}.values())
 
-# %% ../../nbs/data/35_sources.ipynb #b3bc29b5
+# %% ../../nbs/data/35_sources.ipynb #96c339e8
 def digit_sources(classes: int = 2) -> tuple[list[Source], list[Source]]:
     """Objects and scenes, 16 pixels square, for two or three classes and as many groups."""
     digits, (temple, flower) = load_digits(), load_sample_images().images
@@ -146,6 +146,7 @@ def digit_sources(classes: int = 2) -> tuple[list[Source], list[Source]]:
         objects.append(Source(f"digit{k}", int(value) * classes // 10, glyph.copy))
     for label, photo in enumerate([temple, flower, flower[..., ::-1]][:classes]):
         for top, left in np.ndindex(photo.shape[0] // 32, photo.shape[1] // 32):
-            crop = Image.fromarray(photo[32 * top :, 32 * left :][:32, :32]).reduce(2)
+            dimmed = (0.6 * photo[32 * top :, 32 * left :][:32, :32]).astype(np.uint8)
+            crop = Image.fromarray(dimmed).reduce(2)
             scenes.append(Source(f"photo{label}_{top}_{left}", label, crop.copy))
     return objects, scenes

@@ -67,7 +67,7 @@ def _generated(simulation: Simulation, features: torch.Tensor, agreement: float)
         every[split.repeat_interleave(kinds) == TEST],
     )
 
-# %% ../../nbs/paper/55_compare.ipynb #33a3e3a8
+# %% ../../nbs/paper/55_compare.ipynb #19ee71b5
 @dataclass(frozen=True)
 class Trial:
     """A job: every method on one task, from one seed."""
@@ -81,7 +81,7 @@ class Trial:
         if isinstance(self.data, tuple):
             data = [digest({"x": rows.x, "y": rows.y, "aux": rows.aux}) for rows in self.data]
         else:
-            data = [self.data.digest] if self.data else []
+            data = [(self.data or gather()).digest]
         return identity("comparison", 1, self.task, self.seed, RIVALS, data)
 
     def _settings(self) -> Iterator[tuple[str, _Splits, tuple[str, ...]]]:

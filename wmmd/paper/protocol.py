@@ -60,7 +60,7 @@ class Candidate:
     grid: str
     objective: Objective
 
-# %% ../../nbs/paper/50_protocol.ipynb #b95c5f17
+# %% ../../nbs/paper/50_protocol.ipynb #80a0d148
 @dataclass(frozen=True)
 class Profile:
     """How much of the protocol to run, and on what."""
@@ -113,9 +113,8 @@ PROFILES = {
     "finetune": replace(
         _CPU,
         name="finetune",
-        size=48,
         hidden=0,
-        schedule=Schedule(epochs=3, anneal=True),
+        schedule=Schedule(epochs=5, anneal=True),
         simulations=3,
         grids=(Grid("small", (1e3,), (1e2,), (1e-4,)),),
         families=("wMMD", "wL2", "L2"),

@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -5,6 +6,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from wmmd.cli import main
 from wmmd.data.backbones import Backbone
 from wmmd.method import search
 
@@ -66,6 +68,14 @@ def test_outputs_are_not_overwritten_unasked(cli, patients):
     assert "--overwrite" in cli(*arguments, status=1)
     cli(*arguments, "--overwrite")
     assert "t.csv exists" in cli("predict", "m", "t.csv", "--out", "t.csv", status=1)
+
+
+def test_a_label_that_the_terminal_cannot_show(patients, monkeypatch):
+    patients.replace({"city": "東京"}).to_csv("t.csv", index=False)
+    terminal = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert main(["audit", "t.csv", *ROLES, "--score", "marker", "--positive", "ill"]) == 0
+    assert rb"\u6771" in terminal.buffer.getvalue()
 
 
 def test_an_audit_with_an_empty_cell_is_no_pass(cli, patients):

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/60_cli.ipynb #2a48dc03
+# %% ../nbs/60_cli.ipynb #cdb7b6dc
 import argparse
 import ctypes
+import io
 import logging
 import os
 import sys
@@ -368,12 +369,16 @@ def _keep_freed_memory() -> None:
         with suppress(OSError, AttributeError, TypeError):
             ctypes.CDLL(None).mallopt(code, size)
 
-# %% ../nbs/60_cli.ipynb #9a540337
+# %% ../nbs/60_cli.ipynb #dd4c0668
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     args = _parser().parse_args(argv)
     if args.command != "bench":
         _keep_freed_memory()
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a label that it can't encode must not fail the run
+        sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("wmmd"), logging.StreamHandler()
     log.setLevel(logging.INFO if args.progress else logging.WARNING)
     log.addHandler(handler)

@@ -1,0 +1,14 @@
+# In reading order, which is not the order of the folders' names.
+website:
+  sidebar:
+    contents:
+      - index.ipynb
+      - { section: Tutorials, contents: "tutorials/*" }
+      - 01_files.ipynb
+      - 02_jobs.ipynb
+      - { section: The kernel, contents: "kernel/*" }
+      - { section: The method, contents: "method/*" }
+      - { section: Data, contents: "data/*" }
+      - { section: Your own job, contents: "app/*" }
+      - { section: The paper, contents: "paper/*" }
+      - 60_cli.ipynb

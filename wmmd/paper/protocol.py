@@ -60,7 +60,7 @@ class Candidate:
     grid: str
     objective: Objective
 
-# %% ../../nbs/paper/50_protocol.ipynb #80a0d148
+# %% ../../nbs/paper/50_protocol.ipynb #42277081
 @dataclass(frozen=True)
 class Profile:
     """How much of the protocol to run, and on what."""
@@ -116,7 +116,7 @@ PROFILES = {
         hidden=0,
         schedule=Schedule(epochs=5, anneal=True),
         simulations=3,
-        grids=(Grid("small", (1e3,), (1e2,), (1e-4,)),),
+        grids=(Grid("small", (1e1, 1e2, 1e3), (1e2,), (1e-4,)),),
         families=("wMMD", "wL2", "L2"),
         backgrounds=("clean",),
         agreements=(0.9,),

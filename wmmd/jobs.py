@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'Job', 'identity', 'one_thread', 'stored_result', 'exclusive', 'unfinished', 'run_jobs']
 
-# %% ../nbs/02_jobs.ipynb #d7f87720
+# %% ../nbs/02_jobs.ipynb #41d9bb48
 import hashlib
 import json
 import logging
@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -140,7 +141,7 @@ def _locally(jobs: Sequence[Job], folder: Path, workers: int) -> Iterator[None]:
         finally:
             held.close()
 
-# %% ../nbs/02_jobs.ipynb #cc848585
+# %% ../nbs/02_jobs.ipynb #c8684b11
 def _on_cluster(jobs: Sequence[Job], folder: Path, address: str) -> Iterator[None]:
     try:
         import distributed
@@ -155,7 +156,9 @@ def _on_cluster(jobs: Sequence[Job], folder: Path, address: str) -> Iterator[Non
             )
         workers = client.scheduler_info()["workers"].values()
         gpu = {"GPU": 1} if any("GPU" in worker["resources"] for worker in workers) else None
-        futures = [client.submit(_work, job, folder, pure=False, resources=gpu) for job in jobs]
+        with warnings.catch_warnings():  # a fine-tune's job carries its pictures, on purpose
+            warnings.filterwarnings("ignore", "Sending large graph")
+            futures = [client.submit(_work, job, folder, pure=False, resources=gpu) for job in jobs]
         for future in distributed.as_completed(futures, loop=client.loop):
             try:
                 yield future.result()

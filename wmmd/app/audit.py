@@ -70,7 +70,7 @@ class Audit:
             "cells": self.cells.to_dict("records"),
         }
 
-# %% ../../nbs/app/43_audit.ipynb #51af8eb7
+# %% ../../nbs/app/43_audit.ipynb #3de28e27
 def audit(
     scores: Tensor,
     predicted: Tensor,
@@ -107,6 +107,8 @@ def audit(
         summary = f"The scores depend on the shortcut: {size}, p = {test.pvalue:.3f}."
         if max(map(abs, gap[1:])) < 0.5:
             summary += " The gap is small, so the groups may differ mostly in how hard they are."
+    elif gap[1] * gap[2] > 0 and abs(gap[0]) > 0.1:
+        summary = f"Mixed evidence: {size}, which the invariance test does not confirm (p = {test.pvalue:.3f})."
     elif (cells["note"] != "").any() or test.underpowered or not max(map(abs, gap[1:])) < 0.5:
         summary = f"Too little evidence to tell: {size}, and the smallest cell has {cells['rows'].min()} rows."
     else:

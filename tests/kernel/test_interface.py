@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -149,8 +150,9 @@ def test_the_host_never_waits_for_the_gpu():
     ],
 )
 def test_errors_name_their_cause(change, message):
+    backend = "auto" if find_spec("numba") else "reference"
     with pytest.raises(ValueError, match=message):
-        wmmd.mmd2(**{"x": rows(14, 3), "groups": GROUPS, "sigma": 1, **change})
+        wmmd.mmd2(**{"x": rows(14, 3), "groups": GROUPS, "sigma": 1, "backend": backend, **change})
 
 
 def test_works_without_triton_and_keeps_the_thread_count():

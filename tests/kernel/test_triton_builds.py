@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_launch_compiles_and_fits(architecture):
+# The H100 gives a block 227 KB. The A100 gives 163, but consumer cards of its kind only 99.
+@pytest.mark.parametrize("architecture, kilobytes", [(80, 99), (90, 227)])
+def test_every_launch_compiles_and_fits(architecture, kilobytes):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_triton.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[2])}
@@ -19,8 +20,7 @@ def test_every_launch_compiles_and_fits(architecture):
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     assert {report["kernel"] for report in reports} == {"_prepare", "_gram_parts", "_fused_pass"}
     for report in reports:
-        # 99 KB is what consumer cards give a block. The A100 gives 163 KB and the H100 227 KB.
-        assert report["cubin"] and report["shared"] <= 99 * 1024, report
+        assert report["cubin"] and report["shared"] <= kilobytes * 1024, report
         assert not report["atomics"], report
         settings = report["settings"]
         if report["kernel"] != "_prepare" and (

@@ -36,6 +36,11 @@ def test_notebooks_hold_one_clean_run(path):
     )
 
 
+def test_the_readme_example(capsys):
+    exec((ROOT / "README.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0], {})
+    assert abs(float(capsys.readouterr().out) - 0.84) < 0.03
+
+
 def test_a_wheel_works_outside_the_checkout(tmp_path, patients):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "wmmd", source / "wmmd", ignore=shutil.ignore_patterns("__pycache__"))

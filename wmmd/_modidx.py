@@ -209,6 +209,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'wmmd.kernel.bench._error': ('kernel/bench.html#_error', 'wmmd/kernel/bench.py'),
                                    'wmmd.kernel.bench._geomloss': ('kernel/bench.html#_geomloss', 'wmmd/kernel/bench.py'),
                                    'wmmd.kernel.bench._keops': ('kernel/bench.html#_keops', 'wmmd/kernel/bench.py'),
+                                   'wmmd.kernel.bench._oracle': ('kernel/bench.html#_oracle', 'wmmd/kernel/bench.py'),
                                    'wmmd.kernel.bench._problem': ('kernel/bench.html#_problem', 'wmmd/kernel/bench.py'),
                                    'wmmd.kernel.bench._seconds': ('kernel/bench.html#_seconds', 'wmmd/kernel/bench.py'),
                                    'wmmd.kernel.bench.memory_at': ('kernel/bench.html#memory_at', 'wmmd/kernel/bench.py'),

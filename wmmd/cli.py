@@ -52,7 +52,7 @@ def _tell(report: "Report", out: Path) -> None:
     _show(report.subject.cells)
     print("", *report.choice, f"Wrote {out / 'report.html'} and metrics.json", sep="\n")
 
-# %% ../nbs/60_cli.ipynb #17db4971
+# %% ../nbs/60_cli.ipynb #1ae99d95
 def _demo(args: argparse.Namespace) -> None:
     from wmmd.app.demo import AGREEMENT, demo
     from wmmd.files import atomic
@@ -64,6 +64,7 @@ def _demo(args: argparse.Namespace) -> None:
     report = demo(args.seed, args.progress)
     _show(report.overview())
     print('"At 0.1" is with the backgrounds reversed: they agree with the label one time in ten.')
+    print('The gap is how far the background moves the score; "leaks" means that it still shows.')
     with atomic(plot) as draft:
         report.plot(AGREEMENT).savefig(draft, dpi=120)
     print(f"Wrote {plot}")
@@ -403,3 +404,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
     return 0
+
+# %% ../nbs/60_cli.ipynb #1946cbf1
+if __name__ == "__main__" and globals().get("__spec__"):
+    sys.exit(main())

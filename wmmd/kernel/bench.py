@@ -87,7 +87,7 @@ def peak_megabytes(work: Callable[[], object], device: str) -> float:
         return high_water_mark() - start
     return math.nan
 
-# %% ../../nbs/kernel/1b_bench.ipynb #f1dc31da
+# %% ../../nbs/kernel/1b_bench.ipynb #25dc1b15
 def _seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
@@ -101,6 +101,13 @@ def _seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
 def _differentiate(loss: _Loss, x: Tensor) -> tuple[Tensor, Tensor]:
     value = loss(x)
     return value.detach(), torch.autograd.grad(value, x)[0]
+
+
+def _oracle(x: Tensor, groups: Tensor, weights: Tensor, sigma: float) -> Tensor:
+    s = weights * (1 - 2 * groups) / torch.bincount(groups, weights)[groups]
+    z = x / sigma
+    half_norm = z.square().sum(1) / 2
+    return s @ torch.expm1(z @ z.T - half_norm[:, None] - half_norm) @ s
 
 
 def _error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
@@ -117,7 +124,7 @@ def _problem(n: int, d: int, device: str) -> tuple[Tensor, Tensor, Tensor, Tenso
     s = weights * (1 - 2 * groups) / torch.bincount(groups, weights)[groups]
     return x.to(device).requires_grad_(), groups.to(device), weights.to(device), s.to(device)
 
-# %% ../../nbs/kernel/1b_bench.ipynb #537c241a
+# %% ../../nbs/kernel/1b_bench.ipynb #09e74414
 def race(
     n: int, d: int, device: str = "cpu", peers: Sequence[str] = tuple(_PEERS), rounds: int = 7
 ) -> pd.DataFrame:
@@ -128,7 +135,8 @@ def race(
         return partial(mmd2, groups=groups, weights=weights, sigma=sigma)
 
     sigmas = (1000.0, math.sqrt(d))
-    exact = [_differentiate(ours(s, sigma), x.double()) for sigma in sigmas]
+    oracle = partial(_oracle, groups=groups, weights=weights.double())
+    exact = [_differentiate(partial(oracle, sigma=sigma), x.double()) for sigma in sigmas]
     works: dict[str, Callable[[], object]] = {}
     rows = {}
     for name, build in {"wmmd": ours, **{peer: _PEERS[peer] for peer in peers}}.items():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hardware', 'run_benchmark']
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #391e27b7
+# %% ../../nbs/paper/57_benchmarks.ipynb #39da908a
 import json
 import os
 import platform
@@ -22,19 +22,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..data.backbones import best_device
 from ..files import atomic, write_json
 from ..kernel.bench import SHAPES, memory_at, plot_race, race
 from ..kernel.mmd import mmd2
-from ..method.invariance import invariance_test
-from .experiment import gather
-from .protocol import PROFILES
-from .sweep import reproduce
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #0f9f3785
+# %% ../../nbs/paper/57_benchmarks.ipynb #40d4d43d
 def _loss() -> pd.DataFrame:
     """The race at each shape, and then our memory at two sizes that the peers can't reach."""
-    device = best_device()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     races = [race(n, d, device) for n, d in SHAPES[device]]
     large = [
         {"shape": f"{n}×16", "name": "wmmd", "peak_mb": memory_at(n, 16, device)}
@@ -45,6 +40,8 @@ def _loss() -> pd.DataFrame:
 
 def _test(n: int = 5000, d: int = 64, permutations: int = 999) -> pd.DataFrame:
     """`invariance_test` against one call of `mmd2` for each permutation."""
+    from wmmd.method.invariance import invariance_test
+
     generator = torch.Generator().manual_seed(0)
     z, (y, aux) = (
         torch.randn(n, d, generator=generator),
@@ -65,7 +62,7 @@ def _test(n: int = 5000, d: int = 64, permutations: int = 999) -> pd.DataFrame:
         }
     )
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #2b704c36
+# %% ../../nbs/paper/57_benchmarks.ipynb #c86fca68
 def _table(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> pd.DataFrame:
     """The whole of `wmmd fit` on a CSV of 50 features, in a process of its own. Linux only."""
     import pyarrow as pa
@@ -107,6 +104,10 @@ def _table(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> pd.DataFrame:
 
 def _workers() -> pd.DataFrame:
     """One sweep with one single-thread worker, and with two. Starting the workers is included."""
+    from wmmd.paper.experiment import gather
+    from wmmd.paper.protocol import PROFILES
+    from wmmd.paper.sweep import reproduce
+
     smoke, material, seconds = PROFILES["smoke"], gather(), []
     profile = replace(smoke, simulations=2, schedule=replace(smoke.schedule, epochs=150))
     mmd2(torch.ones(2), [0, 1], sigma=1)  # compile

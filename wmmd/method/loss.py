@@ -48,7 +48,7 @@ def _penalty(z: Tensor, batch: Rows, weights: Tensor, sigma: Tensor, like: Objec
     strata = batch.y if like.conditional else None
     return mmd2(z, batch.aux, weights * (batch.aux >= 0), sigma=sigma, strata=strata)
 
-# %% ../../nbs/method/23_loss.ipynb #ca7d5e0e
+# %% ../../nbs/method/23_loss.ipynb #956b4c4d
 class Criterion(nn.Module):
     """The loss of every candidate, shaped (B,)."""
 
@@ -77,9 +77,8 @@ class Criterion(nn.Module):
         total = (weights * losses).sum(1)
         if outputs.aux_logits.shape[-1]:
             known = weights * (batch.aux >= 0)
-            total = total + (known * cross_entropy(outputs.aux_logits, batch.aux.clamp_min(0))).sum(
-                1
-            )
+            aux_losses = cross_entropy(outputs.aux_logits, batch.aux.clamp_min(0))
+            total = total + (known * aux_losses).sum(1)
         for members in self.kinds.values() if penalise else ():
             like = self.objectives[members[0]]
             z = getattr(outputs, like.on)[members]
@@ -93,7 +92,7 @@ class Criterion(nn.Module):
             batch.cell[:, None] == torch.arange(self.cell_scores.shape[1]).to(batch.y)
         ).float()
         means = members / members.sum(0).clamp_min(1)  # (n, cells)
-        self.cell_scores += step * (losses @ means)
+        self.cell_scores.add_(step * (losses @ means))
         return torch.where(step > 0, self.cell_scores.softmax(1) @ means.T, weights)
 
 

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import torch
@@ -26,7 +27,8 @@ def rank_main(rank, store):
         loss.backward()
         torch.testing.assert_close(loss, whole)
         torch.testing.assert_close(model.weight.grad, expected, rtol=1e-4, atol=1e-7)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads can abort a process that shuts its interpreter down under them
 
 
 def test_two_ranks_give_the_gradient_of_one_process(tmp_path, monkeypatch):

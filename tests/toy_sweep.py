@@ -1,6 +1,7 @@
 """A sweep of quick jobs that log their starts, for processes that the fault tests kill."""
 
 import os
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,4 +36,5 @@ def jobs(folder):
 
 
 def main(folder, workers, scheduler=None):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     run_jobs(jobs(Path(folder)), Path(folder), int(workers), scheduler)

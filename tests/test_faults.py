@@ -7,7 +7,6 @@ import resource
 import signal
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -211,7 +210,7 @@ def test_a_diverged_candidate_is_recorded_and_the_rest_go_on(tmp_path):
         rows,
         rows,
         METHODS["auto"],
-        Path(tmp_path),
+        tmp_path,
         schedule=schedule,
         objectives=objectives,
     )

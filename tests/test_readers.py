@@ -104,9 +104,8 @@ GREY = np.arange(0, 256, 2, dtype=np.uint8).reshape(8, 16)
     ],
 )
 def test_images_look_the_same(tmp_path, name, picture):
-    picture.save(tmp_path / name, quality=100) if name.endswith("jpg") else picture.save(
-        tmp_path / name
-    )
+    options = {"quality": 100} if name.endswith("jpg") else {}
+    picture.save(tmp_path / name, **options)
     found = np.asarray(images.read_image(tmp_path / name), int)
     assert np.abs(found - GREY[..., None]).max() <= 2
 

@@ -17,7 +17,6 @@ COUNT = 12
 class Toy:
     number: int
     folder: Path
-    seconds: float = 0.2
 
     @property
     def key(self):
@@ -27,7 +26,7 @@ class Toy:
         repeated = stored_result(self.folder, self.key) is not None
         with open(self.folder / "starts", "a") as log:
             log.write(f"{os.getpid()} {self.number} {'repeated' if repeated else 'new'}\n")
-        time.sleep(self.seconds)
+        time.sleep(0.2)
         return Result([{"square": self.number**2}], {"ballast": torch.full((5000,), self.number)})
 
 
@@ -37,4 +36,4 @@ def jobs(folder):
 
 def main(folder, workers, scheduler=None):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
-    run_jobs(jobs(Path(folder)), Path(folder), int(workers), scheduler)
+    run_jobs(jobs(folder), folder, workers, scheduler)

@@ -29,10 +29,10 @@ _Loss = Callable[[Tensor], Tensor]
 _log = logging.getLogger("wmmd")
 
 
-def _eager(x: Tensor, s: Tensor, sigma: float) -> Tensor:
+def _eager(x: Tensor, s: Tensor, sigma: float, exp: Callable = torch.exp) -> Tensor:
     z = x / sigma
     half_norm = z.square().sum(1) / 2
-    return s @ torch.exp(z @ z.T - half_norm[:, None] - half_norm) @ s
+    return s @ exp(z @ z.T - half_norm[:, None] - half_norm) @ s
 
 
 def _geomloss(s: Tensor, sigma: float) -> _Loss:
@@ -103,11 +103,8 @@ def _differentiate(loss: _Loss, x: Tensor) -> tuple[Tensor, Tensor]:
     return value.detach(), torch.autograd.grad(value, x)[0]
 
 
-def _oracle(x: Tensor, groups: Tensor, weights: Tensor, sigma: float) -> Tensor:
-    s = weights * (1 - 2 * groups) / torch.bincount(groups, weights)[groups]
-    z = x / sigma
-    half_norm = z.square().sum(1) / 2
-    return s @ torch.expm1(z @ z.T - half_norm[:, None] - half_norm) @ s
+def _signed(groups: Tensor, weights: Tensor) -> Tensor:
+    return weights * (1 - 2 * groups) / torch.bincount(groups, weights)[groups]
 
 
 def _error(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
@@ -121,7 +118,7 @@ def _problem(n: int, d: int, device: str) -> tuple[Tensor, Tensor, Tensor, Tenso
     groups = (torch.arange(n) >= n // 2).long()
     x = torch.randn(n, d, generator=generator) + 0.1 * groups[:, None]
     weights = 0.5 + torch.rand(n, generator=generator)
-    s = weights * (1 - 2 * groups) / torch.bincount(groups, weights)[groups]
+    s = _signed(groups, weights)
     return x.to(device).requires_grad_(), groups.to(device), weights.to(device), s.to(device)
 
 # %% ../../nbs/kernel/1b_bench.ipynb #09e74414
@@ -135,7 +132,8 @@ def race(
         return partial(mmd2, groups=groups, weights=weights, sigma=sigma)
 
     sigmas = (1000.0, math.sqrt(d))
-    oracle = partial(_oracle, groups=groups, weights=weights.double())
+    # The signed weights sum to zero, so expm1 gives the same value with less cancellation.
+    oracle = partial(_eager, s=_signed(groups, weights.double()), exp=torch.expm1)
     exact = [_differentiate(partial(oracle, sigma=sigma), x.double()) for sigma in sigmas]
     works: dict[str, Callable[[], object]] = {}
     rows = {}

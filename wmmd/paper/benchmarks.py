@@ -29,6 +29,7 @@ from ..kernel.mmd import mmd2
 # %% ../../nbs/paper/57_benchmarks.ipynb #40d4d43d
 def _loss() -> pd.DataFrame:
     """The race at each shape, and then our memory at two sizes that the peers can't reach."""
+    # Not `best_device`: its module needs timm, which a bare GPU machine may lack.
     device = "cuda" if torch.cuda.is_available() else "cpu"
     races = [race(n, d, device) for n, d in SHAPES[device]]
     large = [

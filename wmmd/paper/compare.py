@@ -9,6 +9,7 @@ __all__ = ['Trial', 'compare', 'summarise']
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,11 @@ def _generated(simulation: Simulation, features: torch.Tensor, agreement: float)
     )
 
 # %% ../../nbs/paper/55_compare.ipynb #19ee71b5
+@cache
+def _digits_digest() -> str:
+    return gather().digest
+
+
 @dataclass(frozen=True)
 class Trial:
     """A job: every method on one task, from one seed."""
@@ -81,7 +87,7 @@ class Trial:
         if isinstance(self.data, tuple):
             data = [digest({"x": rows.x, "y": rows.y, "aux": rows.aux}) for rows in self.data]
         else:
-            data = [(self.data or gather()).digest]
+            data = [self.data.digest if self.data else _digits_digest()]
         return identity("comparison", 1, self.task, self.seed, RIVALS, data)
 
     def _settings(self) -> Iterator[tuple[str, _Splits, tuple[str, ...]]]:

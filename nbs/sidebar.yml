@@ -4,6 +4,7 @@ website:
     contents:
       - index.ipynb
       - { section: Tutorials, contents: "tutorials/*" }
+      - 00_device.ipynb
       - 01_files.ipynb
       - 02_jobs.ipynb
       - { section: The kernel, contents: "kernel/*" }

@@ -376,9 +376,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if args.command != "bench":
         _keep_freed_memory()
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a label that it can't encode must not fail the run
+    # A label that the terminal can't encode must not fail the run.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("wmmd"), logging.StreamHandler()
     log.setLevel(logging.INFO if args.progress else logging.WARNING)

@@ -22,8 +22,8 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from torch import Tensor
 
 from .store import read_model, write_model
-from ..data.backbones import best_device
 from ..data.columns import Column, featurise
+from ..device import best_device
 from ..files import DamagedFile
 from ..method.models import Scorer
 from ..method.search import METHODS, Fit, method_named, search

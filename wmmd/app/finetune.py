@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..data.backbones import best_device
+from ..device import best_device
 from ..files import digest
 from ..jobs import Result, identity, run_jobs, stored_result
 from ..method.loss import Objective

@@ -23,12 +23,13 @@ from .estimator import InvariantClassifier
 from .finetune import SCHEDULE, embed, finetune
 from .inputs import Labelled, assign_splits, feature_frame
 from .report import Report, write_report
-from ..data.backbones import best_device, load_backbone, to_pixels
+from ..data.backbones import load_backbone, to_pixels
 from ..data.features import default_cache, image_features
 from ..data.images import read_image
 from ..data.sentences import DEFAULT_ENCODER, SentenceEncoder
 from ..data.tables import find_column
 from ..data.values import paths
+from ..device import best_device
 from ..jobs import exclusive
 from ..method.metrics import usual_groups
 from ..method.search import method_named

@@ -18,12 +18,13 @@ from .audit import audit
 from .estimator import InvariantClassifier, load
 from .inputs import Labelled
 from .report import Report
-from ..data.backbones import best_device, load_backbone
+from ..data.backbones import load_backbone
 from ..data.features import default_cache, image_features
 from ..data.sentences import SentenceEncoder
 from ..data.tables import find_column, read_table
 from ..data.text import fold
 from ..data.values import decimal_mark, numbers, paths
+from ..device import best_device
 from ..method.metrics import usual_groups
 
 # %% ../../nbs/app/47_scores.ipynb #5fc1f45a

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .backbones import best_device
+from ..device import best_device
 from ..files import digest
 
 # %% ../../nbs/data/34a_sentences.ipynb #a13e5e7c

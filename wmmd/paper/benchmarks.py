@@ -22,6 +22,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ..device import best_device
 from ..files import atomic, write_json
 from ..kernel.bench import SHAPES, memory_at, plot_race, race
 from ..kernel.mmd import mmd2
@@ -29,8 +30,7 @@ from ..kernel.mmd import mmd2
 # %% ../../nbs/paper/57_benchmarks.ipynb #40d4d43d
 def _loss() -> pd.DataFrame:
     """The race at each shape, and then our memory at two sizes that the peers can't reach."""
-    # Not `best_device`: its module needs timm, which a bare GPU machine may lack.
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = best_device()
     races = [race(n, d, device) for n, d in SHAPES[device]]
     large = [
         {"shape": f"{n}×16", "name": "wmmd", "peak_mb": memory_at(n, 16, device)}

@@ -17,10 +17,11 @@ import pandas as pd
 import torch
 
 from ..app.estimator import InvariantClassifier
-from ..data.backbones import best_device, load_backbone
+from ..data.backbones import load_backbone
 from ..data.composites import TEST, TRAIN, VALIDATION, Recipe, Simulation
 from ..data.features import default_cache, image_features
 from ..data.sources import digit_sources
+from ..device import best_device
 from ..files import atomic, digest, write_json
 from ..jobs import Result, identity, one_thread, run_jobs, stored_result
 from ..method.metrics import shift_curve, worst_group_accuracy

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.backbones import Backbone, best_device, load_backbone
+from ..data.backbones import Backbone, load_backbone
 from wmmd.data.composites import (
     CLEAN_VARIANTS,
     TEST,
@@ -39,6 +39,7 @@ from wmmd.data.sources import (
     listed_scenes,
     rank_scenes,
 )
+from ..device import best_device
 from ..jobs import Result, identity, one_thread
 from ..method.metrics import auroc
 from ..method.models import Heads, Network, run_model

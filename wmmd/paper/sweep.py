@@ -16,7 +16,8 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from ..data.backbones import best_device, load_backbone
+from ..data.backbones import load_backbone
+from ..device import best_device
 from ..files import atomic, read_json, write_json
 from ..jobs import run_jobs, stored_result, unfinished
 from .experiment import VIEWS, Experiment, Material

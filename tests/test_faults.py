@@ -7,6 +7,7 @@ import resource
 import signal
 import time
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 import psutil
@@ -174,10 +175,27 @@ def toy_problem():
     return encoder, Rows(torch.randn(200, 3, generator=generator) + y[:, None], y, aux)
 
 
+def toy_pictures(convolution, layout, *shape):
+    _, rows = toy_problem()
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        encoder = nn.Sequential(convolution(3, 4, 2), nn.ReLU(), convolution(4, 2, 2), nn.Flatten())
+        return encoder.to(memory_format=layout), replace(rows, x=torch.randn(200, 3, *shape))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        toy_problem,
+        partial(toy_pictures, nn.Conv2d, torch.channels_last, 4, 4),
+        partial(toy_pictures, nn.Conv3d, torch.channels_last_3d, 3, 3, 3),
+    ],
+    ids=["linear", "channels_last", "channels_last_3d"],
+)
 @pytest.mark.parametrize("objective", [Objective(alpha=1, l2=1e-3), Objective(dro=0.1)])
-def test_a_resumed_run_ends_with_the_same_weights(tmp_path, objective):
+def test_a_resumed_run_ends_with_the_same_weights(tmp_path, objective, problem):
     def trained(checkpoint, stop_after=None):
-        (encoder, rows), steps = toy_problem(), []
+        (encoder, rows), steps = problem(), []
 
         def jitter(x, generator):
             steps.append(1)

@@ -27,7 +27,7 @@ def save_checkpoint(
         tensors |= {f"adam/{index}/{name}": tensor for name, tensor in moments.items()}
     write_tensors(path, _KIND, _VERSION, tensors, {"seed": seed, "epochs": epochs})
 
-# %% ../../nbs/method/23a_checkpoint.ipynb #090379e8
+# %% ../../nbs/method/23a_checkpoint.ipynb #384d2157
 def load_checkpoint(
     path: Path, model: nn.Module, optimiser: torch.optim.Optimizer, seed: int
 ) -> int:
@@ -51,4 +51,8 @@ def load_checkpoint(
             state["state"].setdefault(int(index), {})[name] = tensor
     model.load_state_dict(weights)
     optimiser.load_state_dict(state)
+    for weight, moments in optimiser.state.items():
+        for name, moment in moments.items():
+            if name != "step":
+                moments[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)
     return about["epochs"]

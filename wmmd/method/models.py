@@ -65,6 +65,33 @@ def _stacked(x: Tensor, weights: Tensor) -> Tensor:
     """(n, d) through (B, k, d) in one product, giving (B, n, k)."""
     return (weights.flatten(0, 1) @ x.T).unflatten(0, weights.shape[:2]).mT
 
+# %% ../../nbs/method/22_models.ipynb #cbffa9f7
+class _Residuals(nn.Module):
+    """`count` independent classifiers, each linear in BatchNorm(x + U relu(W x))."""
+
+    def __init__(
+        self, count: int, inputs: int, hidden: int, classes: int, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        draw = torch.randn(hidden, inputs, generator=generator) / inputs**0.5
+        self.down = nn.Parameter(draw.repeat(count, 1, 1))  # W
+        self.up = nn.Parameter(torch.zeros(count, inputs, hidden))  # U
+        self.norm = nn.BatchNorm1d(count * inputs)
+        self.label = nn.Parameter(torch.zeros(count, classes, inputs))
+        self.bias = nn.Parameter(torch.zeros(count, 1, classes))
+
+    def forward(self, x: Tensor) -> Outputs:
+        moved = x + _stacked(x, self.down).relu() @ self.up.mT  # (B, n, inputs)
+        side_by_side = moved.transpose(0, 1)
+        phi = self.norm(side_by_side.flatten(1)).view(side_by_side.shape).transpose(0, 1)
+        logits = phi @ self.label.mT + self.bias
+        return Outputs(phi, logits, logits[..., :0])
+
+    def squared_weights(self) -> Tensor:
+        """Each candidate's L2 penalty, which leaves out biases and the batch norm."""
+        kernels = self.down, self.up, self.label
+        return torch.stack([w.square().sum((1, 2)) for w in kernels]).sum(0)
+
 # %% ../../nbs/method/22_models.ipynb #9f9b78a5
 class Network(nn.Module):
     """Any encoder that returns (n, width), under one linear head."""
@@ -86,12 +113,15 @@ class Network(nn.Module):
         kernels = (w for w in self.encoder.parameters() if w.ndim > 1)
         return self.heads.squared_weights() + sum(w.square().sum() for w in kernels)
 
-# %% ../../nbs/method/22_models.ipynb #572fe621
+# %% ../../nbs/method/22_models.ipynb #326be306
+_Model = Heads | _Residuals | Network
+
+
 @torch.no_grad()
-def run_model(model: Heads | Network, x: Tensor, keep_representation: bool = True) -> Outputs:
+def run_model(model: _Model, x: Tensor, keep_representation: bool = True) -> Outputs:
     """The model's outputs on all of `x`, on the CPU."""
     device, pieces = next(model.eval().parameters()).device, []
-    for batch in x.split(8192 if isinstance(model, Heads) else 64):
+    for batch in x.split(64 if isinstance(model, Network) else 8192):
         outputs = model(batch.to(device))
         if not keep_representation:
             outputs = outputs._replace(representation=outputs.logits)

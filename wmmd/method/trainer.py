@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Augment', 'Schedule', 'batches', 'train']
 
-# %% ../../nbs/method/24_trainer.ipynb #8eadc0a7
+# %% ../../nbs/method/24_trainer.ipynb #2ddc38e3
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from tqdm import tqdm
 
 from .checkpoint import load_checkpoint, save_checkpoint
 from .loss import Criterion, Objective
-from .models import Heads, Network
+from .models import _Model
 from .weights import Rows
 
 # %% ../../nbs/method/24_trainer.ipynb #6fb2094b
@@ -54,12 +55,12 @@ def batches(
                 pieces = torch.randperm(len(cell), generator=generator).tensor_split(whole)
             yield pieces[step % whole], torch.ones(len(pieces[step % whole]))
 
-# %% ../../nbs/method/24_trainer.ipynb #d9ef5f4a
+# %% ../../nbs/method/24_trainer.ipynb #7fda4f0d
 Augment = Callable[[Tensor, torch.Generator], Tensor]
 
 
 def train(
-    model: Heads | Network,
+    model: _Model,
     rows: Rows,
     objectives: Sequence[Objective],
     schedule: Schedule,
@@ -68,12 +69,14 @@ def train(
     weights: Tensor | None = None,
     augment: Augment | None = None,
     checkpoint: Path | None = None,
+    checkpoint_seconds: float = 0,
     progress: str | None = None,
 ) -> None:
     """Minimise each candidate's objective in place.
 
     `weights` replace those of equation 2. With `checkpoint`, the state is saved there after each
-    epoch and picked up from there at the start. `progress` is the title of a progress bar.
+    epoch, once `checkpoint_seconds` have passed since the last time, and picked up from there at the
+    start. `progress` is the title of a progress bar.
     """
     device = next(model.parameters()).device
     on_gpu, cell = device.type == "cuda", rows.cell.cpu()
@@ -88,6 +91,7 @@ def train(
     done = load_checkpoint(checkpoint, state, optimiser, seed) if checkpoint else 0
 
     model.train()
+    saved_at = time.monotonic()
     bar = tqdm(
         desc=progress,
         total=schedule.epochs * steps,
@@ -118,6 +122,7 @@ def train(
                 scaler.step(optimiser)
                 scaler.update()
                 bar.update()
-            if checkpoint:
+            if checkpoint and time.monotonic() - saved_at >= checkpoint_seconds:
                 save_checkpoint(checkpoint, state, optimiser, seed, epoch + 1)
+                saved_at = time.monotonic()
     model.eval()

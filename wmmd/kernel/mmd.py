@@ -52,7 +52,7 @@ def _labels(name: str, values: Any, x: Tensor) -> Tensor:
         _require(labels == labels.round(), f"{name} must be labels, but has fractions or NaN")
     return labels if labels.dtype == torch.int64 else labels.long()
 
-# %% ../../nbs/kernel/19_mmd.ipynb #93959eed
+# %% ../../nbs/kernel/19_mmd.ipynb #a32c4a85
 def median_distance(x: Tensor) -> Tensor:
     """The median non-zero distance between the rows of `x`, as a 0-d float64 tensor."""
     x = x.detach().double()
@@ -62,9 +62,7 @@ def median_distance(x: Tensor) -> Tensor:
         x = x[(x @ direction).argsort()[(2 * torch.arange(1024, device=x.device) + 1) * n // 2048]]
     distances = torch.pdist(x)
     usable = (distances > 0) & (distances < torch.inf)
-    ranked = torch.cat([torch.where(usable, distances, torch.inf), x.new_full((1,), torch.inf)])
-    middle = (usable.sum(0, keepdim=True) - 1).clamp_min(0) // 2
-    return ranked.sort().values.gather(0, middle)[0].nan_to_num(posinf=1)
+    return torch.where(usable, distances, torch.nan).nanmedian().nan_to_num(1)
 
 # %% ../../nbs/kernel/19_mmd.ipynb #d92deede
 def _check_sigma(sigma: Any) -> None:

@@ -93,7 +93,7 @@ class FineTune:
         )
         return Result(tensors=model.state_dict())
 
-# %% ../../nbs/app/42_finetune.ipynb #20ed04f0
+# %% ../../nbs/app/42_finetune.ipynb #a4a29707
 def finetune(
     encoder: nn.Module,
     rows: Rows,
@@ -106,8 +106,12 @@ def finetune(
     seed: int = 0,
     scheduler: str | None = None,
     progress: bool = False,
+    unit: Tensor | None = None,
 ) -> tuple[nn.Module, Fit]:
-    """A trained copy of `encoder`, and the classifier of its features. `folder` keeps the jobs."""
+    """A trained copy of `encoder`, and the classifier of its features. `folder` keeps the jobs.
+
+    `unit` numbers the patient, or other unit, of each row of `held_out`.
+    """
     if method.validation_only:
         raise ValueError("dfr refits a last layer on frozen features, and does not fine-tune")
     rows = rows[rows.aux >= 0] if method.weighted else rows
@@ -136,7 +140,9 @@ def finetune(
         tables.append(table.assign(failure=failure))
         scores.append(torch.cat(outputs[1:], -1)[0] * (torch.nan if failure else 1))
     settings, labels = pd.concat(tables, ignore_index=True), replace(held_out, x=held_out.y)
-    selection, readout, prior, notes = conclude(method, settings, scores, labels, seeded(seed))
+    selection, readout, prior, notes = conclude(
+        method, settings, scores, labels, seeded(seed), unit=unit
+    )
     model, _ = restored(jobs[selection.winner])
     ones = torch.ones(model.heads.label.shape[-1])
     scorer = Scorer.average([model.heads], 0, readout.mix, readout.bias, 0 * ones, ones)

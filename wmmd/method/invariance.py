@@ -5,39 +5,20 @@
 # %% auto #0
 __all__ = ['InvarianceResult', 'permutation_test', 'invariance_test']
 
-# %% ../../nbs/method/26_invariance.ipynb #325dae25
+# %% ../../nbs/method/26_invariance.ipynb #3e1d5a9f
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernel.columns import quadratic_forms
-from ..kernel.mmd import median_distance
+from .evidence import _TIE, _pvalues, _Statistics, _statistics
+from .groups import _binned, _unit_codes, _warn_of_indexes
 from .selection import LEVEL
 from .weights import Rows, labelled, seeded
-
-# %% ../../nbs/method/26_invariance.ipynb #99299198
-def _sums_of_squares(
-    z: Tensor, aux: Tensor, permutations: int, generator: torch.Generator
-) -> Tensor:
-    """The between-groups sum of squares of one class, as observed and then under each shuffle."""
-    _, aux, counts = aux.unique(return_inverse=True, return_counts=True)
-    root = counts.double().sqrt()
-    contrasts = (
-        torch.linalg.qr(root[:, None], mode="complete").Q[:, 1:] / root[:, None]
-    )  # (G, G - 1)
-    z = z - z[0]  # a constant column is then exactly zero
-    z = z / z.abs().amax(0).clamp_min(1e-300)
-    z = z / z.std(0).clamp_min(1e-300)
-    shuffles = (aux[torch.randperm(len(aux), generator=generator)] for _ in range(permutations))
-    labellings, sigma = torch.stack([aux, *shuffles], 1), float(median_distance(z))
-    passes = labellings.split(max(1, 2**24 // (len(z) * contrasts.shape[1])), 1)  # 128 MB each
-    forms = torch.cat([quadratic_forms(z, contrasts[part].flatten(1), sigma) for part in passes])
-    return forms.view(permutations + 1, -1).sum(1)
 
 # %% ../../nbs/method/26_invariance.ipynb #b282f52a
 @dataclass(frozen=True)
@@ -54,28 +35,14 @@ class InvarianceResult:
         """Whether a gap of half a standard deviation could easily have been missed."""
         return self.detectable > 0.22
 
-# %% ../../nbs/method/26_invariance.ipynb #860b16fa
-def permutation_test(
-    rows: Rows, generator: torch.Generator, permutations: int = 999, max_rows: int = 10_000
-) -> InvarianceResult:
-    """Test `rows.x`, shaped (n, d). Beyond `max_rows`, the largest cells are thinned at random."""
-    rows = rows[rows.aux >= 0]
-    if len(rows) > max_rows:
-        rows = rows[rows.thinned(max(2, max_rows // int(rows.counts.count_nonzero())), generator)]
-    counts = rows.counts.double()
-    precision = float(
-        (counts.sum(1) - counts.square().sum(1) / counts.sum(1).clamp_min(1)).sum() / 2
-    )
-    if precision == 0:
-        raise ValueError("no class has rows from two aux groups, so there is nothing to compare")
-    mixed = (rows[rows.y == c] for c in range(rows.classes) if counts[c].count_nonzero() > 1)
-    sums = [_sums_of_squares(part.x.double(), part.aux, permutations, generator) for part in mixed]
-    values = torch.stack(sums).sum(0).clamp_min(0) / precision
+# %% ../../nbs/method/26_invariance.ipynb #6dfe80e6
+def _overall(found: _Statistics) -> InvarianceResult:
+    """The figures of the sum over all cells, at the median bandwidth."""
+    values = found.values[..., 0].sum((1, 2)) / found.precision
     observed, null = float(values[0]), values[1:]
-    # The margin makes a shuffle that ties with the data count as a tie, despite rounding.
-    pvalue = float((values >= observed * (1 - 1e-9)).double().mean())
+    pvalue = float((values >= observed * (1 - _TIE)).double().mean())
     # A two-sided 5% test needs 2.8 standard errors for 80% power, where a score's spread is 0.44.
-    floor = 2.8 * 0.44 / math.sqrt(precision)
+    floor = 2.8 * 0.44 / math.sqrt(found.precision)
     critical = max(0, float(null.quantile(1 - LEVEL) - null.mean()))
     return InvarianceResult(
         observed,
@@ -84,14 +51,44 @@ def permutation_test(
         max(floor, 1.43 * math.sqrt(critical)),
     )
 
-# %% ../../nbs/method/26_invariance.ipynb #bfe0be53
+
+def _anywhere(found: _Statistics) -> InvarianceResult:
+    """The same figures, with the p-value of a leak in any cell and any view."""
+    sums, cells = _pvalues(found)
+    return replace(_overall(found), pvalue=float(min(sums.min(), cells.min())))
+
+# %% ../../nbs/method/26_invariance.ipynb #768ee807
+def permutation_test(
+    rows: Rows,
+    generator: torch.Generator,
+    permutations: int = 999,
+    max_rows: int = 10_000,
+    *,
+    unit: Tensor | None = None,
+) -> InvarianceResult:
+    """Test `rows.x`, shaped (n, d), overall. Beyond `max_rows`, the largest cells are thinned."""
+    return _overall(_statistics(rows, unit, generator, permutations, max_rows, all_views=False))
+
+# %% ../../nbs/method/26_invariance.ipynb #7ec0161f
+_MOST_PIECES = 10_000  # a cell's share of these shows any leak that matters
+
+
 def invariance_test(
-    z: Any, y: Any, aux: Any, random_state: int | None = 0, *, permutations: int = 999
+    z: Any,
+    y: Any,
+    aux: Any,
+    random_state: int | None = 0,
+    *,
+    permutations: int = 999,
+    units: Any = None,
+    bins: int | None = None,
 ) -> InvarianceResult:
     """Test whether `z`, shaped (n,) or (n, d), depends on `aux` within the classes of `y`.
 
-    Give it rows that the model behind `z` was not trained on.
+    Give it rows that the model behind `z` was not trained on. Rows with the same entry in `units`,
+    such as a patient's, are shuffled together. A continuous `aux` is cut into `bins` quantile bins.
     """
+    _warn_of_indexes(z=z, y=y, aux=aux, units=units)
     z = z.detach().cpu().double() if isinstance(z, Tensor) else torch.from_numpy(np.array(z, float))
     if z.ndim not in (1, 2) or z.numel() == 0:
         raise ValueError(f"z must be shaped (n,) or (n, d), not {tuple(z.shape)}")
@@ -99,7 +96,11 @@ def invariance_test(
         raise ValueError("z has NaN or infinite values")
     if permutations < 1:
         raise ValueError(f"permutations must be at least 1, not {permutations}")
+    aux, notes = _binned(aux, bins)
     rows, _, _ = labelled(z.reshape(len(z), -1), y, aux)
     if missing := int((rows.aux < 0).sum()):
-        warnings.warn(f"aux is missing in {missing} rows, which the test leaves out", stacklevel=2)
-    return permutation_test(rows, seeded(random_state), permutations)
+        notes.append(f"aux is missing in {missing} rows, which the test leaves out")
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    unit = _unit_codes(units, len(rows))
+    return _anywhere(_statistics(rows, unit, seeded(random_state), permutations, _MOST_PIECES))

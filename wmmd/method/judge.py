@@ -19,9 +19,15 @@ from .metrics import auroc
 from .selection import LEVEL, Selection, usable
 from .weights import Rows, seeded
 
-# %% ../../nbs/method/28_judge.ipynb #d89a8735
+# %% ../../nbs/method/28_judge.ipynb #e1451b53
 def judge(
-    scores: Sequence[Tensor], rows: Rows, weights: Tensor, test: bool, seed: int
+    scores: Sequence[Tensor],
+    rows: Rows,
+    weights: Tensor,
+    test: bool,
+    seed: int,
+    *,
+    unit: Tensor | None = None,
 ) -> tuple[pd.DataFrame, dict[int, Readout]]:
     """Held-out figures for each candidate's scores, and the readout of each that is finite."""
     records: list[dict] = []
@@ -38,7 +44,9 @@ def judge(
         record = {"loss": float(loss), "auroc": auroc(logits.softmax(1), rows.y, weights)}
         if test:
             contrasts = logits[:, 1:] - logits[:, :1] if rows.classes == 2 else logits
-            found = permutation_test(replace(rows, x=contrasts), seeded(seed), 199, max_rows=2400)
+            found = permutation_test(
+                replace(rows, x=contrasts), seeded(seed), 199, max_rows=2400, unit=unit
+            )
             record |= asdict(found) | {"underpowered": found.underpowered}
         records.append(record)
     return pd.DataFrame(records), readouts

@@ -16,38 +16,43 @@ from torch import Tensor
 
 from .weights import Rows
 
-# %% ../../nbs/method/21_metrics.ipynb #7610aac6
+# %% ../../nbs/method/21_metrics.ipynb #b62d773f
 def auroc(scores: Tensor, y: Tensor, weights: Tensor | None = None) -> float:
     """Weighted AUROC, or with more than two classes the mean of each against the rest."""
+    return float(_aurocs(scores, y, [torch.ones(len(y)) if weights is None else weights])[0])
+
+
+def _aurocs(scores: Tensor, y: Tensor, weightings: Sequence[Tensor]) -> np.ndarray:
+    """`auroc` under each of several weightings, from one sort of each column."""
     if not scores.isfinite().all():
-        return np.nan
+        return np.full(len(weightings), np.nan)
     classes = [1] if scores.shape[1] == 2 else range(scores.shape[1])
-    return float(np.mean([_one_against_rest(scores[:, c], y == c, weights) for c in classes]))
+    return np.mean([_one_against_rest(scores[:, c], y == c, weightings) for c in classes], 0)
 
 
-def _one_against_rest(score: Tensor, positive: Tensor, weights: Tensor | None = None) -> float:
+def _one_against_rest(score: Tensor, positive: Tensor, weightings: Sequence[Tensor]) -> list[float]:
     if positive.all() or not positive.any():
-        return np.nan
+        return [np.nan] * len(weightings)
     # scikit-learn's checks take most of its time at this size, and a sweep makes 30,000 calls.
     levels, rank = score.unique(return_inverse=True)
-    weights = torch.ones(len(score)) if weights is None else weights
-    above, below = (
-        rank.bincount((weights * side).double(), len(levels)) for side in (positive, ~positive)
-    )
-    return float(above @ (below.cumsum(0) - below / 2) / (above.sum() * below.sum()))
+    slot, found = rank + len(levels) * positive, []
+    for weights in weightings:
+        below, above = slot.bincount(weights.double(), 2 * len(levels)).view(2, -1)
+        found.append(float(above @ (below.cumsum(0) - below / 2) / (above.sum() * below.sum())))
+    return found
 
-# %% ../../nbs/method/21_metrics.ipynb #fb80f9d5
+# %% ../../nbs/method/21_metrics.ipynb #b6ee1593
 def cell_table(scores: Tensor, predicted: Tensor, rows: Rows) -> pd.DataFrame:
     """The size, accuracy and AUROC of each (label, aux) cell."""
     records = []
-    for y in range(rows.classes):
-        for v in range(rows.groups):
-            group = rows.aux == v
-            cell = group & (rows.y == y)
-            accuracy = float((predicted[cell] == y).double().mean())
-            ranking = _one_against_rest(scores[group, y], cell[group])
+    for v in range(rows.groups):
+        group = (rows.aux == v).nonzero()[:, 0]
+        for y in range(rows.classes):
+            cell = rows.y[group] == y
+            accuracy = float((predicted[group[cell]] == y).double().mean())
+            (ranking,) = _one_against_rest(scores[group, y], cell, [torch.ones(len(group))])
             records.append((y, v, int(cell.sum()), accuracy, ranking))
-    return pd.DataFrame(records, columns=["label", "aux", "rows", "accuracy", "auroc"])
+    return pd.DataFrame(sorted(records), columns=["label", "aux", "rows", "accuracy", "auroc"])
 
 
 def worst_group_accuracy(predicted: Tensor, rows: Rows) -> float:
@@ -55,27 +60,33 @@ def worst_group_accuracy(predicted: Tensor, rows: Rows) -> float:
     counts, right = rows.counts, rows[predicted == rows.y].counts
     return float((right.double() / counts)[counts > 0].min())
 
-# %% ../../nbs/method/21_metrics.ipynb #3b93ce4d
+# %% ../../nbs/method/21_metrics.ipynb #c2f0530f
 SHIFTS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 def usual_groups(rows: Rows) -> Tensor:
-    """For each class, the group that it favours most. Ties go to the group of the same number."""
-    counts = rows.counts.double()
-    tie_break = 1e-9 * torch.eye(rows.classes, rows.groups)
-    return (counts / counts.sum(0).clamp_min(1) + tie_break).argmax(1)
+    """For each class, the group with the most rows of it beyond chance.
+
+    Ties go to the group of the same number.
+    """
+    tie_break = 1e-6 * torch.eye(rows.classes, rows.groups)
+    return (_surplus(rows.counts) + tie_break).argmax(1)
+
+
+def _surplus(counts: Tensor) -> Tensor:
+    """The rows in each cell, less those that it would have if label and aux were independent."""
+    return counts - counts.double().sum(1, keepdim=True) * counts.sum(0) / counts.sum().clamp_min(1)
 
 
 def shift_curve(
     scores: Tensor, rows: Rows, usual: Tensor, shifts: Sequence[float] = SHIFTS
 ) -> pd.Series:
-    """AUROC at each shift, or NaN if the rows lack a cell."""
+    """AUROC at each shift, or NaN if the rows lack a cell. `usual` has a group for each class."""
     curve = pd.Series(np.nan, pd.Index(shifts, name="shift"), name="auroc")
     if rows.counts.all() and rows.groups > 1:
         base, agrees = rows.even_weights * rows.counts.sum(1)[rows.y], rows.aux == usual[rows.y]
-        for shift in shifts:
-            share = torch.where(agrees, shift, (1 - shift) / (rows.groups - 1))
-            curve[shift] = auroc(scores, rows.y, base * share)
+        shares = (torch.where(agrees, shift, (1 - shift) / (rows.groups - 1)) for shift in shifts)
+        curve[:] = _aurocs(scores, rows.y, [base * share for share in shares])
     return curve
 
 # %% ../../nbs/method/21_metrics.ipynb #ec8b9816

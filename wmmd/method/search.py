@@ -149,13 +149,15 @@ def _notes(selection: Selection) -> list[str]:
         notes.append(f"The penalty collapsed {len(collapsed)} of the candidates{among}.")
     return notes
 
-# %% ../../nbs/method/29_search.ipynb #1e3b8009
+# %% ../../nbs/method/29_search.ipynb #aa7b9e33
 def conclude(
     method: Method,
     settings: pd.DataFrame,
     scores: Sequence[Tensor],
     held_out: Rows,
     generator: torch.Generator,
+    *,
+    unit: Tensor | None = None,
 ) -> tuple[Selection, Readout, Tensor, list[str]]:
     """The selection, the winner's readout, its class prior and the notes.
 
@@ -169,7 +171,8 @@ def conclude(
     rows, scores = held_out[kept], [values[kept] for values in scores]
     weights = rows.even_weights if method.weighted else torch.ones(len(rows), dtype=torch.float64)
     seed = int(torch.randint(2**31, (), generator=generator))
-    figures, readouts = judge(scores, rows, weights, method.corrected, seed)
+    unit = None if unit is None else unit[kept]
+    figures, readouts = judge(scores, rows, weights, method.corrected, seed, unit=unit)
     table = settings.combine_first(figures)[list(dict.fromkeys([*settings, *figures]))]
     rule = two_step_rule if method.paper_rule == "two-step" else standard_rule
     selection = (invariant_rule if method.corrected else rule)(table)
@@ -179,7 +182,7 @@ def conclude(
         readout, prior = Readout(readout.mix, readout.bias + offsets), prior * offsets.exp()
     return selection, readout, prior / prior.sum(), _notes(selection)
 
-# %% ../../nbs/method/29_search.ipynb #52ae9d8c
+# %% ../../nbs/method/29_search.ipynb #7a79a111
 def search(
     rows: Rows,
     method: Method,
@@ -232,7 +235,12 @@ def search(
     held_scores = [values[held] for stack in scores.values() for values in stack]
     labels = replace(rows, x=rows.y)[held]
     selection, readout, prior, notes = conclude(
-        method, settings.drop(columns="slot"), held_scores, labels, generator
+        method,
+        settings.drop(columns="slot"),
+        held_scores,
+        labels,
+        generator,
+        unit=None if unit is None else unit[held],
     )
     hidden, slot = settings.loc[selection.winner, ["hidden", "slot"]]
     scorer = Scorer.average(models[hidden], slot, readout.mix, readout.bias, centre, scale)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from wmmd.app.report import Report
 
-# %% ../nbs/60_cli.ipynb #c5fe0879
+# %% ../nbs/60_cli.ipynb #355b0800
 def _claim(args: argparse.Namespace, *results: str) -> Path:
     """The output path, once it is certain that none of the `results` in it will be lost."""
     if args.out is None:
@@ -46,13 +46,17 @@ def _show(table: "pd.DataFrame") -> None:
 
 
 def _tell(report: "Report", out: Path) -> None:
-    print(report.subject.summary, end="\n\n")
+    from wmmd.app.page import _readable
+    from wmmd.app.report import _comparison
+
+    found = report.subject
+    print(f"{found.verdict.capitalize()}.", found.summary, *_comparison(report.audits), end="\n\n")
     _show(report.overview())
-    print()
-    _show(report.subject.cells)
+    print(found._details.worst_group, end="\n\n")
+    _show(_readable(found))
     print("", *report.choice, f"Wrote {out / 'report.html'} and metrics.json", sep="\n")
 
-# %% ../nbs/60_cli.ipynb #1ae99d95
+# %% ../nbs/60_cli.ipynb #aa30d364
 def _demo(args: argparse.Namespace) -> None:
     from wmmd.app.demo import AGREEMENT, demo
     from wmmd.files import atomic
@@ -97,12 +101,22 @@ def _audit(args: argparse.Namespace) -> None:
     from wmmd.app.scores import audit_table
 
     report = audit_table(
-        args.table, args.label, args.aux, args.score, args.positive, args.threshold, args.decimal
+        args.table,
+        args.label,
+        args.aux,
+        args.score,
+        args.positive,
+        args.threshold,
+        args.decimal,
+        group=args.group,
+        bins=args.bins,
+        tolerance=args.tolerance,
+        seed=args.seed,
     )
     write_report(report, out)
     _tell(replace(report, choice=report.notes), out)
 
-# %% ../nbs/60_cli.ipynb #955bc0e3
+# %% ../nbs/60_cli.ipynb #b8a31e32
 def _material(args: argparse.Namespace, needed: bool) -> Any:
     from wmmd.paper.experiment import gather
 
@@ -155,9 +169,14 @@ def _reproduce(args: argparse.Namespace) -> None:
     print(sweep.caption)
     if len(chosen := choose(sweep.candidates)):
         means = chosen.groupby(["backgrounds", "agreement", "grid", "method"])[
-            ["auroc_0.1", "auroc_0.5", "auroc_0.9"]
+            ["auroc_0.1", "auroc_0.5", "auroc_0.9", "variance"]
         ].mean()
         _show(means.reset_index())
+        for method, collapsed in chosen.groupby("method")["collapsed"]:
+            if collapsed.any():
+                print(
+                    f"{method} chose a collapsed model {collapsed.sum()} times in {len(collapsed)}."
+                )
     print(f"Wrote {out / 'candidates.csv'}")
 
 
@@ -182,7 +201,7 @@ def _bench(args: argparse.Namespace) -> None:
     print(run_benchmark(args.what, out))
     print(f"Wrote {out}")
 
-# %% ../nbs/60_cli.ipynb #84278aa5
+# %% ../nbs/60_cli.ipynb #249972f1
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
@@ -208,6 +227,11 @@ _SHARED: dict[str, dict[str, Any]] = {
         "metavar": "MARK",
         "help": "the decimal mark, where a file leaves it open",
     },
+    "--bins": {
+        "type": int,
+        "metavar": "N",
+        "help": "quantile bins for a continuous aux (default: 4); 0 keeps every value a group",
+    },
     "--overwrite": {"action": "store_true", "help": "replace an existing output"},
     "--seed": {"type": int, "default": 0, "help": "the random seed (default: 0)"},
     "--scheduler": {"metavar": "ADDRESS", "help": "run the jobs on this Dask scheduler"},
@@ -230,7 +254,7 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 _SOURCES = "--birds --scenes --download --clean-list"
 
-# %% ../nbs/60_cli.ipynb #2ec570b7
+# %% ../nbs/60_cli.ipynb #f33ced7d
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="wmmd", description="Stop a classifier from leaning on a known shortcut.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -257,7 +281,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(
         _fit,
         "train on a table; write a model and a report",
-        "table --label --aux --decimal --seed --scheduler --overwrite",
+        "table --label --aux --bins --decimal --seed --scheduler --overwrite",
         required=True,
     )
     add("--image", metavar="COL", help="use only this column of image paths, relative to the table")
@@ -269,7 +293,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--size", type=_positive, metavar="PX", help="the side that images are resized to")
     add("--split", metavar="COL", help="train/val/test or 0/1/2 (default: a stratified 60/20/20)")
-    add("--group", metavar="COL", help="keep rows with the same value in one split")
+    add(
+        "--group",
+        metavar="COL",
+        help="the patient, or other unit, whose rows are split and tested together",
+    )
     add(
         "--ignore",
         action="append",
@@ -297,8 +325,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(
         _audit,
-        "test whether any model's scores use a shortcut",
-        "table --label --aux --decimal --overwrite",
+        "test whether any model's scores depend on a shortcut, given the label",
+        "table --label --aux --bins --decimal --seed --overwrite",
     )
     add(
         "--score",
@@ -308,7 +336,19 @@ def _parser() -> argparse.ArgumentParser:
         help="the scores; repeat for more than two classes",
     )
     add("--positive", metavar="CLASS", help="the class that a high score means")
-    add("--threshold", type=float, help="for accuracy (default: 0.5 for probabilities, else 0)")
+    add(
+        "--threshold",
+        type=float,
+        help="for accuracy (default: 0.5 or 0, if that divides the scores)",
+    )
+    add("--group", metavar="COL", help="the patient, or other unit, if one can have several rows")
+    add(
+        "--tolerance",
+        type=float,
+        default=0.2,
+        metavar="SD",
+        help="the shift that is too small to matter (default: 0.2)",
+    )
 
     add = command(
         _generate,
@@ -340,7 +380,7 @@ def _parser() -> argparse.ArgumentParser:
         "run the paper's experiments; resumes if stopped",
         f"{_SOURCES} --workers --scheduler",
     )
-    add("--profile", required=True, choices=["smoke", "cpu", "finetune", "paper"])
+    add("--profile", required=True, choices=["smoke", "cpu", "finetune", "gpu", "paper"])
     add("--simulations", type=_positive, metavar="N", help="in place of the profile's number")
     add("--steps", type=_positive, metavar="N", help="train each model for only this many steps")
     add("--max-jobs", type=_positive, metavar="N", help="stop after this many jobs")
@@ -360,7 +400,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--seeds", type=_positive, default=5, metavar="N")
 
     add = command(_bench, "measure speed, memory and error against peers", "--overwrite")
-    add("what", nargs="?", default="loss", choices=["loss", "test", "table", "workers"])
+    add(
+        "what",
+        nargs="?",
+        default="loss",
+        choices=["loss", "test", "audit", "verdicts", "power", "table", "workers"],
+    )
     return parser
 
 # %% ../nbs/60_cli.ipynb #044457bd

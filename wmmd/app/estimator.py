@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InvariantClassifier', 'load']
 
-# %% ../../nbs/app/41_estimator.ipynb #df62379e
+# %% ../../nbs/app/41_estimator.ipynb #16e64835
 import json
 import warnings
 from dataclasses import asdict, replace
@@ -25,11 +25,12 @@ from .store import read_model, write_model
 from ..data.columns import Column, featurise
 from ..device import best_device
 from ..files import DamagedFile
+from ..method.groups import _binned, _warn_of_indexes
 from ..method.models import Scorer
 from ..method.search import METHODS, Fit, method_named, search
 from ..method.weights import Rows, check_counts, check_overlap, encode, labelled, seeded
 
-# %% ../../nbs/app/41_estimator.ipynb #5eaa5b78
+# %% ../../nbs/app/41_estimator.ipynb #cd771d64
 def _plain(values: Any) -> Any:
     if not isinstance(values, Tensor):
         return values
@@ -46,9 +47,11 @@ def _joined(parts: list[Any]) -> pd.DataFrame:
     ]
     if len({frame.shape[1] for frame in frames}) > 1:
         raise ValueError("the validation aux has another number of columns than aux")
-    return pd.concat([frame.set_axis(range(frame.shape[1]), axis=1) for frame in frames])
+    return pd.concat(
+        [frame.set_axis(frames[0].columns, axis=1) for frame in frames], ignore_index=True
+    )
 
-# %% ../../nbs/app/41_estimator.ipynb #20881adb
+# %% ../../nbs/app/41_estimator.ipynb #4fd893cb
 class InvariantClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that does not lean on the shortcut named by `aux`.
 
@@ -86,16 +89,24 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         self.verbose = verbose
 
     def fit(
-        self, X: Any, y: Any, aux: Any = None, validation: tuple | None = None, units: Any = None
+        self,
+        X: Any,
+        y: Any,
+        aux: Any = None,
+        validation: tuple | None = None,
+        units: Any = None,
+        *,
+        bins: int | None = None,
     ) -> Self:
         """Fit to an array, tensor or data frame.
 
         `aux` has one column or several, and may have gaps. `validation` is (X, y, aux); the paper's
         methods choose on it, "dfr" trains on it alone, and the others pool it with the rest. Rows
         with the same entry in `units`, such as a patient's, are held out together; it runs over
-        the rows of `X` and then those of `validation`.
+        the rows of `X` and then those of `validation`. A continuous `aux` is cut into `bins`
+        quantile bins: four by default, and none for 0.
         """
-        method, notes = method_named(self.method), []
+        method = method_named(self.method)
         if y is None:
             raise ValueError(
                 "InvariantClassifier requires y to be passed, but the target y is None"
@@ -103,6 +114,10 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         if validation is not None and len(validation) != 3:
             raise ValueError("validation must be (X, y, aux)")
         parts = [(X, y, aux), *([validation] if validation is not None else [])]
+        for part in parts:
+            _warn_of_indexes(
+                X=part[0], y=part[1], aux=part[2], units=units if len(parts) == 1 else None
+            )
         xs = [self._features(part[0], reset=k == 0) for k, part in enumerate(parts)]
         ys = [column_or_1d(_plain(part[1]), warn=True) for part in parts]
         auxes = [
@@ -119,7 +134,8 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         if pd.isna(y).any():
             raise ValueError(f"y is missing (NaN) in {pd.isna(y).sum()} rows")
         check_classification_targets(y)
-        rows, classes, names = labelled(torch.cat(xs), y, _joined(auxes))
+        aux, notes = _binned(_joined(auxes), bins)
+        rows, classes, names = labelled(torch.cat(xs), y, aux)
         check_counts(rows, classes)
         if rows.groups > 1:
             check_overlap(rows, classes, names, "the training data")

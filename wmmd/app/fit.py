@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Request', 'fit_table']
 
-# %% ../../nbs/app/46_fit.ipynb #ddb1e63d
+# %% ../../nbs/app/46_fit.ipynb #2b4fb3b2
 import logging
 import shutil
 from dataclasses import dataclass, replace
@@ -19,23 +19,26 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from .audit import audit
+from .carriers import _carriers
 from .estimator import InvariantClassifier
 from .finetune import SCHEDULE, embed, finetune
 from .inputs import Labelled, assign_splits, feature_frame
 from .report import Report, write_report
+from .wording import _Roles
 from ..data.backbones import load_backbone, to_pixels
 from ..data.features import default_cache, image_features
 from ..data.images import read_image
 from ..data.sentences import DEFAULT_ENCODER, SentenceEncoder
 from ..data.tables import find_column
+from ..data.text import fold
 from ..data.values import paths
 from ..device import best_device
 from ..jobs import exclusive
-from ..method.metrics import usual_groups
+from ..method.many_groups import _usual_sides
 from ..method.search import method_named
 from ..method.weights import check_overlap, deal, seeded
 
-# %% ../../nbs/app/46_fit.ipynb #bdf7c645
+# %% ../../nbs/app/46_fit.ipynb #b691ee14
 @dataclass(frozen=True)
 class Request:
     """The arguments of `wmmd fit`."""
@@ -58,6 +61,7 @@ class Request:
     decimal: str | None = None
     seed: int = 0
     progress: bool = False
+    bins: int | None = None
 
     def __post_init__(self) -> None:
         method_named(self.method)
@@ -109,12 +113,12 @@ def _inputs(request: Request, data: Labelled) -> tuple[Any, dict[str, Any] | Non
         [f"The only input is column {column!r}, through {source['backbone']}."],
     )
 
-# %% ../../nbs/app/46_fit.ipynb #3613bcb1
+# %% ../../nbs/app/46_fit.ipynb #6fcf4608
 def _fit_head(
     method: str, x: Any, data: Labelled, part: np.ndarray, unit: Tensor | None, request: Request
 ) -> InvariantClassifier:
-    y = np.array(data.classes, object)[data.rows.y]
-    aux = pd.Series(pd.Categorical.from_codes(data.rows.aux, data.groups))
+    y, aux = data._named()
+    aux.index = getattr(x, "index", aux.index)
     training, held = ((x[part == k], y[part == k], aux[part == k]) for k in (0, 1))
     units = None if unit is None else torch.cat([unit[part == 0], unit[part == 1]])
     model = InvariantClassifier(method, request.seed, verbose=request.progress)
@@ -146,6 +150,7 @@ def _fine_tune(
         seed=request.seed,
         scheduler=request.scheduler,
         progress=request.progress,
+        unit=None if unit is None else unit[part == 1],
     )
     model = InvariantClassifier(request.method, request.seed)
     model._adopt(fit, data.rows[part < 2], np.array(data.classes, object))
@@ -184,22 +189,40 @@ def _shown(candidates: pd.DataFrame) -> pd.DataFrame:
         axis=1, how="all"
     )
 
-# %% ../../nbs/app/46_fit.ipynb #7fccf0d3
+# %% ../../nbs/app/46_fit.ipynb #70b45f15
+def _roles(request: Request, data: Labelled) -> _Roles:
+    """The user's names for things, as the table spells them."""
+    label, *aux = (find_column(data.table, name) for name in (request.label, *request.aux))
+    is_yes = [fold(name) in ("1", "1.0", "y", "yes", "true", "positive") for name in data.classes]
+    positive = is_yes.index(True) if any(is_yes) else int(data.rows.y.bincount().argmin())
+    roles = _Roles(label, " × ".join(aux), positive=positive)
+    return roles.counting(find_column(data.table, request.group)) if request.group else roles
+
+# %% ../../nbs/app/46_fit.ipynb #c85bb32d
 def fit_table(request: Request) -> Report:
     """Train, test, and write the model, `report.html` and `metrics.json` to `request.out`."""
     log = logging.getLogger("wmmd")
-    data = Labelled.read(request.table, request.label, request.aux, request.other_columns)
+    data = Labelled.read(
+        request.table,
+        request.label,
+        request.aux,
+        request.other_columns,
+        bins=request.bins,
+        decimal=request.decimal,
+    )
     part, unit, split_notes = assign_splits(data, request.split, request.group, request.seed)
     check_overlap(data.rows[part < 2], data.classes, data.groups, "the training data")
     with exclusive(request.out):
         x, source, input_notes = _inputs(request, data)
         notes = [*split_notes, *input_notes, *data.notes]
         log.info("\n".join(notes))
+        roles, carriers = _roles(request, data), None
         if source is None:
+            carriers = _carriers(x, data.rows[part < 2], data.groups)
             data = replace(
                 data, table=pd.DataFrame()
             )  # the text of a large table outweighs its numbers
-        test, usual, audits = np.flatnonzero(part == 2), usual_groups(data.rows[part == 0]), {}
+        test, usual, audits = np.flatnonzero(part == 2), _usual_sides(data.rows[part == 0]), {}
         baselines = [
             name
             for name in ("plain", "reweighted")
@@ -221,6 +244,8 @@ def fit_table(request: Request) -> Report:
                 usual,
                 (data.classes, data.groups),
                 request.seed,
+                unit=None if unit is None else unit[test],
+                roles=roles,
             )
 
         model._source = source
@@ -232,12 +257,13 @@ def fit_table(request: Request) -> Report:
             audits,
             [
                 *notes,
-                "All figures are on the test rows.",
+                "The scores are those of the test rows, on which nothing was trained or chosen.",
                 f"Probabilities are calibrated for class shares of {shares}.",
             ],
             _shown(model.candidates_),
             model.notes_,
             _worst_mistakes(scores, test, data, request) if request.image else [],
+            carriers,
         )
         write_report(report, request.out)
         model.save(request.out)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Labelled', 'assign_splits', 'feature_frame']
 
-# %% ../../nbs/app/45_inputs.ipynb #46d934de
+# %% ../../nbs/app/45_inputs.ipynb #88e4b58b
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +19,34 @@ import torch
 from ..data.tables import find_column, read_table
 from ..data.text import fold
 from ..data.values import decimal_mark, labels, numbers, splits
+from ..method.groups import _MOST_LEVELS, _binned, _is_measurement
 from ..method.weights import Rows, check_counts, deal, encode, labelled, seeded
 
-# %% ../../nbs/app/45_inputs.ipynb #5a08a01f
+# %% ../../nbs/app/45_inputs.ipynb #e9e3607d
+def _aux_groups(
+    table: pd.DataFrame, columns: Sequence[str], bins: int | None, decimal: str | None
+) -> tuple[pd.DataFrame, list[str]]:
+    """The aux columns as categories, and notes on any that were cut."""
+    numeric = {}
+    for name in columns:
+        cells = table[name]
+        if bins != 0 and cells.nunique() > min(bins or _MOST_LEVELS, _MOST_LEVELS):
+            try:
+                numeric[name] = numbers(cells, decimal or decimal_mark(table), required=True)
+            except ValueError:
+                plain = pd.to_numeric(
+                    pd.Series(cells.unique()).str.replace(",", "."), errors="coerce"
+                )
+                if _is_measurement(name, plain):
+                    raise
+    if bins and not numeric:
+        raise ValueError(f"--bins needs an aux column with more than {bins} distinct numbers")
+    cut, notes = _binned(pd.DataFrame(numeric), bins) if numeric else (pd.DataFrame(), [])
+    cut = cut.select_dtypes("category")
+    groups = [cut[name] if name in cut else labels(table[name], is_aux=True) for name in columns]
+    return pd.concat(groups, axis=1), notes
+
+# %% ../../nbs/app/45_inputs.ipynb #73af2632
 @dataclass(frozen=True)
 class Labelled:
     """A table, and the labels of its rows. `rows.x` is each row's position."""
@@ -33,7 +59,14 @@ class Labelled:
 
     @classmethod
     def read(
-        cls, path: Path, label: str, aux: Sequence[str], others: Sequence[str] = ()
+        cls,
+        path: Path,
+        label: str,
+        aux: Sequence[str],
+        others: Sequence[str] = (),
+        *,
+        bins: int | None = None,
+        decimal: str | None = None,
     ) -> "Labelled":
         """Read the table, and check that the `others` are columns of it too."""
         named = [label, *aux, *others]
@@ -46,29 +79,40 @@ class Labelled:
             raise ValueError(
                 f"column {columns[0]!r} is empty in {y.isna().sum()} rows, first in row {y.isna().idxmax()}"
             )
-        groups = pd.concat(
-            [labels(table[name], is_aux=True) for name in columns[1 : 1 + len(aux)]], axis=1
-        )
+        groups, notes = _aux_groups(table, columns[1 : 1 + len(aux)], bins, decimal)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
         rows, classes, names = labelled(torch.arange(len(table)), y, groups)
         check_counts(rows, classes)
         if rows.groups < 2:
             raise ValueError(
                 f"aux has the one value {names[0]!r}, so there are no groups to compare"
             )
-        missing = int((rows.aux < 0).sum())
-        notes = [f"{missing:,} rows have no aux, and are in no cell."] if missing else []
+        if missing := int((rows.aux < 0).sum()):
+            notes.append(f"{missing:,} rows have no aux, and are in no cell.")
         return cls(table, rows, classes, names, notes)
 
-# %% ../../nbs/app/45_inputs.ipynb #832549a9
+    def _named(self) -> tuple[np.ndarray, pd.Series]:
+        """Each row's label and group, by name."""
+        aux = pd.Series(pd.Categorical.from_codes(self.rows.aux, self.groups))
+        return np.array(self.classes, object)[self.rows.y], aux
+
+# %% ../../nbs/app/45_inputs.ipynb #1cede053
+def _units(table: pd.DataFrame, group: str) -> tuple[torch.Tensor, list]:
+    """The number of each row's unit, and the units' names."""
+    unit, names = encode("group", labels(table[find_column(table, group)]))
+    if (unit < 0).any():
+        raise ValueError(f"column {group!r} is empty in row {int(unit.argmin()) + 1}")
+    return unit, names
+
+
 def assign_splits(
     data: Labelled, split: str | None, group: str | None, seed: int
 ) -> tuple[np.ndarray, torch.Tensor | None, list[str]]:
     """Each row's split and unit, and what the user should know about them."""
     table, unit, notes = data.table, None, []
     if group:
-        unit, names = encode("group", labels(table[find_column(table, group)]))
-        if (unit < 0).any():
-            raise ValueError(f"column {group!r} is empty in row {int(unit.argmin()) + 1}")
+        unit, names = _units(table, group)
     if split is None:
         part = np.array([2, 1, 0, 0, 0])[deal(data.rows.cell, 5, seeded(seed), unit)]
     else:

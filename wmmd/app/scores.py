@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['predict_table', 'audit_table']
 
-# %% ../../nbs/app/47_scores.ipynb #bf0cc1a8
+# %% ../../nbs/app/47_scores.ipynb #11c3c7a7
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
-from .audit import audit
+from .any_scores import audit
 from .estimator import InvariantClassifier, load
-from .inputs import Labelled
+from .findings import _TOLERANCE
+from .inputs import Labelled, _units
 from .report import Report
 from ..data.backbones import load_backbone
 from ..data.features import default_cache, image_features
@@ -25,7 +25,6 @@ from ..data.tables import find_column, read_table
 from ..data.text import fold
 from ..data.values import decimal_mark, numbers, paths
 from ..device import best_device
-from ..method.metrics import usual_groups
 
 # %% ../../nbs/app/47_scores.ipynb #5fc1f45a
 def _encoded(
@@ -79,7 +78,7 @@ def predict_table(
     clashes = {name: f"{name} (input)" for name in table if fold(name) in set(map(fold, added))}
     return table.rename(columns=clashes).join(pd.DataFrame(added, table.index))
 
-# %% ../../nbs/app/47_scores.ipynb #40e5fffd
+# %% ../../nbs/app/47_scores.ipynb #e5ad6597
 def audit_table(
     path: Path,
     label: str,
@@ -88,55 +87,33 @@ def audit_table(
     positive: str | None = None,
     threshold: float | None = None,
     decimal: str | None = None,
+    *,
+    group: str | None = None,
+    bins: int | None = None,
+    tolerance: float = _TOLERANCE,
+    seed: int = 0,
 ) -> Report:
-    """Audit the scores in a table."""
-    data = Labelled.read(path, label, aux, score)
-    table, classes, notes = (
-        data.table,
-        [fold(name) for name in data.classes],
-        [f"{len(data.table):,} rows."],
-    )
-    decimal = decimal or decimal_mark(table)
-    values = pd.concat(
-        [numbers(table[find_column(table, name)], decimal, required=True) for name in score], axis=1
-    )
-    if (bad := ~np.isfinite(values).all(axis=1)).any():
-        raise ValueError(
-            f"the score is missing or infinite in {bad.sum()} rows, first in row {bad.idxmax()}"
-        )
-    scores, named = (
-        torch.tensor(values.to_numpy()),
-        [fold(name).removeprefix("p_") for name in score],
-    )
-    if len(score) == len(classes):
-        scores = (
-            scores[:, [named.index(c) for c in classes]] if set(named) == set(classes) else scores
-        )
-        predicted = scores.argmax(1)
-    elif len(score) == 1 and len(classes) == 2:
-        if positive is not None and fold(positive) not in classes:
-            raise ValueError(
-                f"--positive must be {data.classes[0]!r} or {data.classes[1]!r}, not {positive!r}"
-            )
-        high = classes.index(
-            fold(positive) if positive else named[0] if named[0] in classes else classes[1]
-        )
-        if threshold is None:
-            threshold = 0.5 if scores.min() >= 0 and scores.max() <= 1 else 0.0
-        predicted = torch.where(scores[:, 0] > threshold, high, 1 - high)
-        scores = scores * torch.tensor([-1, 1] if high else [1, -1])
-        notes.append(f"A score above {threshold:g} is read as predicting {data.classes[high]!r}.")
-    else:
-        raise ValueError(
-            f"give one --score for each of the classes, in the order {', '.join(data.classes)}"
-        )
+    """Audit the scores in a table. Rows with one value in the column `group` are one unit."""
+    others = [*score, *([group] if group else [])]
+    data = Labelled.read(path, label, aux, others, bins=bins, decimal=decimal)
+    table, decimal = data.table, decimal or decimal_mark(data.table)
+    columns = [numbers(table[find_column(table, name)], decimal, required=True) for name in score]
+
+    def column(values: Any, *names: str) -> pd.Series:
+        title = " × ".join(find_column(table, name) for name in names)
+        return pd.Series(values, table.index, name=title)
+
+    y, groups = data._named()
     found = audit(
-        scores, predicted, data.rows, usual_groups(data.rows), (data.classes, data.groups)
+        pd.concat(columns, axis=1),
+        column(y, label),
+        column(groups.array, *aux),
+        units=column(_units(table, group)[0].numpy(), group) if group else None,
+        threshold=threshold,
+        random_state=seed,
+        positive=positive,
+        tolerance=tolerance,
     )
-    if found.auroc < 0.5 and len(score) == 1:
-        notes.append(
-            "The AUROC is below 0.5. If high scores mean the other class, name it with --positive."
-        )
-    return Report(
-        f"Does the model use {' × '.join(aux)}? {path.name}", {"model": found}, notes + data.notes
-    )
+    notes = [*found.notes, *(note for note in data.notes if "in no cell" not in note)]
+    title = f"Do the scores in {path.name} depend on {found._details.roles.aux}?"
+    return Report(title, {"model": found}, notes)

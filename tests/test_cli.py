@@ -64,7 +64,7 @@ def test_hostile_labels_stay_text(cli, patients, tmp_path):
 def test_outputs_are_not_overwritten_unasked(cli, patients):
     patients.to_csv("t.csv", index=False)
     arguments = "audit", "t.csv", *ROLES, "--score", "reading", "--out", "a"
-    assert "depend on the shortcut" in cli(*arguments)
+    assert "The scores depend on site" in cli(*arguments)
     assert "--overwrite" in cli(*arguments, status=1)
     cli(*arguments, "--overwrite")
     assert "t.csv exists" in cli("predict", "m", "t.csv", "--out", "t.csv", status=1)
@@ -94,7 +94,7 @@ def test_an_audit_with_an_empty_cell_is_no_pass(cli, patients):
     "arguments, message",
     [
         (["--label", "diagnosys", "--aux", "site"], "did you mean 'diagnosis'"),
-        (["--label", "diagnosis", "--aux", "reading"], "looks continuous"),
+        (["--label", "diagnosis", "--aux", "reading", "--bins", "0"], "looks continuous"),
         (["--label", "marker", "--aux", "site"], "over the limit of 1,000 cells"),
         ([*ROLES, "--split", "ward"], "is not train, val or test"),
         ([*ROLES, "--method", "magic"], "method must be one of"),
@@ -168,4 +168,4 @@ def test_text(cli, patients):
 def test_smoke_profile(cli):
     printed = cli("reproduce", "--profile", "smoke", "--workers", 1)
     assert "wMMD-reg-T" in printed and "INCOMPLETE" not in printed
-    assert pd.read_csv("runs/smoke/candidates.csv")["auroc_0.1"].notna().sum() == 240
+    assert pd.read_csv("runs/smoke/candidates.csv")["auroc_0.1"].notna().sum() == 168

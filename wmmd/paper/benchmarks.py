@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hardware', 'run_benchmark']
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #39da908a
+# %% ../../nbs/paper/57_benchmarks.ipynb #f82651f1
 import json
 import os
 import platform
@@ -14,8 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +65,28 @@ def _test(n: int = 5000, d: int = 64, permutations: int = 999) -> pd.DataFrame:
         }
     )
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #c86fca68
+# %% ../../nbs/paper/57_benchmarks.ipynb #93088abb
+def _audit(n: int = 1_000_000, sites: int = 30) -> pd.DataFrame:
+    """`wmmd.audit` on scores for two classes and for ten, with one row a patient and with ten."""
+    from wmmd.app.any_scores import audit
+
+    rng, records = np.random.default_rng(0), []
+    share, names = np.geomspace(20, 1, sites), [f"site {k}" for k in range(sites)]
+    for classes, visits in product((2, 10), (1, 10)):
+        patient = np.arange(n) // visits
+        y = rng.integers(classes, size=n)[patient]
+        site = rng.choice(names, n, p=share / share.sum())[patient]
+        scores = rng.normal(np.eye(classes)[y])
+        scores[site == names[-1], 0] += 1
+        start = time.perf_counter()
+        found = audit(scores, y, site, units=patient if visits > 1 else None)
+        seconds = time.perf_counter() - start
+        records.append((n, sites, classes, visits, found.verdict, seconds))
+    return pd.DataFrame(
+        records, columns=["rows", "sites", "classes", "visits", "verdict", "seconds"]
+    )
+
+# %% ../../nbs/paper/57_benchmarks.ipynb #7dea2178
 def _table(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> pd.DataFrame:
     """The whole of `wmmd fit` on a CSV of 50 features, in a process of its own. Linux only."""
     import pyarrow as pa
@@ -121,7 +144,7 @@ def _workers() -> pd.DataFrame:
         {"workers": [1, 2], "seconds": seconds, "speed_up": seconds[0] / np.array(seconds)}
     )
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #2e45e8e8
+# %% ../../nbs/paper/57_benchmarks.ipynb #1bd4e209
 def hardware() -> str:
     """The processor or card, and the version of torch."""
     name = platform.processor() or platform.machine()
@@ -133,7 +156,19 @@ def hardware() -> str:
 
 def run_benchmark(name: str, folder: Path) -> str:
     """Run one benchmark, save `bench.json` and any plot, and return the table as text."""
-    table = {"loss": _loss, "test": _test, "table": _table, "workers": _workers}[name]()  # type: ignore[operator]
+    timings: dict[str, Callable[[], pd.DataFrame]] = {
+        "loss": _loss,
+        "test": _test,
+        "audit": _audit,
+        "table": _table,
+        "workers": _workers,
+    }
+    if name in timings:
+        table = timings[name]()
+    else:
+        from wmmd.paper.size_and_power import _power, _verdicts
+
+        table = {"verdicts": _verdicts, "power": _power}[name]()  # type: ignore[operator]
     about = {
         "benchmark": name,
         "hardware": hardware(),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VIEWS', 'Material', 'ranked_scenes', 'gather', 'Stage', 'Experiment']
 
-# %% ../../nbs/paper/51_experiment.ipynb #4c8953c9
+# %% ../../nbs/paper/51_experiment.ipynb #8736bd48
 import copy
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.backbones import Backbone, load_backbone
 from wmmd.data.composites import (
@@ -42,7 +42,7 @@ from wmmd.data.sources import (
 from ..device import best_device
 from ..jobs import Result, identity, one_thread
 from ..method.metrics import auroc
-from ..method.models import Heads, Network, run_model
+from ..method.models import Network, Outputs, _Model, _Residuals, run_model
 from ..method.selection import validate
 from ..method.trainer import train
 from ..method.weights import Rows, seeded
@@ -115,7 +115,7 @@ def _in_memory(material: Material, backgrounds: str, size: int) -> tuple[list[So
 def _backbone(name: str, size: int) -> Backbone:
     return load_backbone(name, size, best_device())
 
-# %% ../../nbs/paper/51_experiment.ipynb #36e3e4ea
+# %% ../../nbs/paper/51_experiment.ipynb #338425ab
 VIEWS = 2
 
 
@@ -166,35 +166,100 @@ class Stage:
         return self._views
 
 
+_stage = lru_cache(1)(Stage)  # one simulation's fine-tunes run in a row, and share its pictures
+
+
 def _any_view(views: Tensor, generator: torch.Generator) -> Tensor:
     return views[
         torch.arange(len(views)), torch.randint(1 + VIEWS, (len(views),), generator=generator)
     ]
 
-# %% ../../nbs/paper/51_experiment.ipynb #d900661c
-def _trained(stage: Stage, candidates: list[Candidate], checkpoint: Path) -> Heads | Network:
+# %% ../../nbs/paper/51_experiment.ipynb #93d9b9ff
+def _native_bfloat16() -> bool:
+    """Whether we train on a CPU that computes in bfloat16. Others imitate it, very slowly."""
+    return best_device() == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+class _HalfPrecision(nn.Module):
+    """An encoder that trains in bfloat16 on a CPU, as the trainer makes it do on a GPU."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.training):
+            return self.encoder(pixels).float()
+
+# %% ../../nbs/paper/51_experiment.ipynb #92fdfe0c
+@torch.no_grad()
+def _rescale(resnet: nn.Module) -> None:
+    """Bring each convolution to He's scale, and its batch norm with it, so no output changes."""
+    convolutions = [m for m in resnet.modules() if isinstance(m, nn.Conv2d)]
+    norms = [m for m in resnet.modules() if isinstance(m, nn.BatchNorm2d)]
+    for convolution, norm in zip(convolutions, norms, strict=True):
+        weight, mean, variance = convolution.weight, norm.running_mean, norm.running_var
+        assert mean is not None and variance is not None
+        factor = float(2 / weight[0].numel() / weight.square().mean()) ** 0.5
+        weight *= factor
+        mean *= factor
+        variance *= factor**2
+        norm.eps *= factor**2
+
+# %% ../../nbs/paper/51_experiment.ipynb #3f3c3da6
+def _untrained(stage: Stage, count: int, generator: torch.Generator) -> _Model:
+    """A model whose representation is the pretrained one."""
+    example = stage.inputs[:2, 0]
+    if stage.profile.hidden:
+        width = example.shape[1]
+        return _Residuals(count, width, stage.profile.hidden, 2, generator).to(example.device)
+    assert stage.backbone is not None
+    encoder: nn.Module = copy.deepcopy(stage.backbone.encoder)
+    if stage.profile.rescaled:
+        _rescale(encoder)
+    if _native_bfloat16():
+        encoder = _HalfPrecision(encoder)
+    return Network(encoder, example, 2)
+
+# %% ../../nbs/paper/51_experiment.ipynb #07524049
+_CHECKPOINT_SECONDS = 60  # on a GPU, saving a ResNet-50 can take longer than an epoch
+
+
+def _train(
+    stage: Stage,
+    model: _Model,
+    candidates: list[Candidate],
+    generator: torch.Generator,
+    checkpoint: Path,
+) -> None:
     """Train candidates that share their data as one model."""
-    profile, first = stage.profile, candidates[0]
-    generator, augmented = seeded(stage.simulation.recipe.seed), first.family == "Rand-Aug"
-    model: Heads | Network
-    if profile.hidden:
-        rows = stage.rows(TRAIN, first.agreement, stage.views() if augmented else None)
-        model = Heads(len(candidates), rows.x.shape[-1], profile.hidden, 2, 0, generator).to(
-            rows.x.device
-        )
-    else:
-        assert stage.backbone is not None
-        rows = stage.rows(TRAIN, first.agreement)
-        model = Network(copy.deepcopy(stage.backbone.encoder), rows.x[:2], 2)
+    profile = stage.profile
+    augmented = candidates[0].family == "Rand-Aug"
+    views = stage.views() if augmented and profile.hidden else None
+    rows = stage.rows(TRAIN, candidates[0].agreement, views)
     augment = (_any_view if profile.hidden else flip_and_turn) if augmented else None
-    objectives, saved = [c.objective for c in candidates], None if profile.hidden else checkpoint
-    train(model, rows, objectives, profile.schedule, generator, augment=augment, checkpoint=saved)
-    return model
+    # The trainer averages the loss. To Adam, summing it is the same as dividing alpha.
+    terms = profile.schedule.batch_size if profile.summed else 1
+    objectives = [replace(c.objective, alpha=c.objective.alpha / terms) for c in candidates]
+    saved = None if profile.hidden else checkpoint
+    train(
+        model,
+        rows,
+        objectives,
+        profile.schedule,
+        generator,
+        augment=augment,
+        checkpoint=saved,
+        checkpoint_seconds=_CHECKPOINT_SECONDS,
+    )
+
+# %% ../../nbs/paper/51_experiment.ipynb #ad4873d9
+def _variances(outputs: Outputs) -> list[float]:
+    """The total variance of each candidate's representation."""
+    return outputs.representation.double().var(1).sum(1).tolist()
 
 
-def _measured(
-    stage: Stage, model: Heads | Network, candidates: list[Candidate]
-) -> Iterator[dict[str, Any]]:
+def _measured(stage: Stage, model: _Model, candidates: list[Candidate]) -> Iterator[dict[str, Any]]:
     simulation, objectives = stage.simulation, [c.objective for c in candidates]
     held_out = stage.rows(VALIDATION, candidates[0].agreement)
     outputs = run_model(model, held_out.x)
@@ -208,7 +273,7 @@ def _measured(
     logits = run_model(model, stage.inputs[test].flatten(0, 1), False).logits.unflatten(1, (-1, 2))
     scores, y = logits - logits.flip(-1), torch.tensor(simulation.y[test])
     shown = {shift: simulation.aux(shift)[test] for shift in TEST_SHIFTS}
-    for k in range(len(candidates)):
+    for k, variance in enumerate(_variances(outputs)):
         record = {
             f"{name}_{c}": float(t[c][k])
             for name, t in tables.items()
@@ -217,10 +282,11 @@ def _measured(
         record |= {
             f"auroc_{s}": auroc(scores[k, np.arange(len(test)), aux], y) for s, aux in shown.items()
         }
+        record["variance"] = variance
         diverged = not np.isfinite(record["weighted_loss"])
         yield {"failure": "diverged: the loss is not finite" if diverged else None, **record}
 
-# %% ../../nbs/paper/51_experiment.ipynb #93bee112
+# %% ../../nbs/paper/51_experiment.ipynb #e60e5981
 @dataclass(frozen=True)
 class Experiment:
     """A job: some candidates of one simulation."""
@@ -235,9 +301,10 @@ class Experiment:
     @property
     def key(self) -> str:
         profile = self.profile
-        model = profile.size, profile.hidden, asdict(profile.schedule), self.weights
+        reading = profile.summed, profile.rescaled
+        model = profile.size, profile.hidden, asdict(profile.schedule), reading, self.weights
         data = self.material.digest, self.backgrounds, self.seed
-        return identity("experiment", 1, model, data, [asdict(c) for c in self.candidates])
+        return identity("experiment", 2, model, data, [asdict(c) for c in self.candidates])
 
     def labels(self) -> list[dict[str, Any]]:
         """What names each candidate in the results."""
@@ -256,10 +323,14 @@ class Experiment:
     def run(self, checkpoint: Path) -> Result:
         records: list[dict[str, Any]] = []
         with one_thread():
-            stage = Stage(self.profile, self.material, self.backgrounds, self.seed)
+            stage = _stage(self.profile, self.material, self.backgrounds, self.seed)
             for _, same_data in groupby(
                 self.candidates, lambda c: (c.agreement, c.family == "Rand-Aug")
             ):
-                candidates = list(same_data)
-                records += _measured(stage, _trained(stage, candidates, checkpoint), candidates)
+                candidates, generator = list(same_data), seeded(self.seed)
+                model = _untrained(stage, len(candidates), generator)
+                held_out = stage.rows(VALIDATION, candidates[0].agreement)
+                start = {"initial_variance": _variances(run_model(model, held_out.x))[0]}
+                _train(stage, model, candidates, generator, checkpoint)
+                records += (found | start for found in _measured(stage, model, candidates))
         return Result(records)

@@ -60,7 +60,7 @@ class Candidate:
     grid: str
     objective: Objective
 
-# %% ../../nbs/paper/50_protocol.ipynb #42277081
+# %% ../../nbs/paper/50_protocol.ipynb #33f96ca8
 @dataclass(frozen=True)
 class Profile:
     """How much of the protocol to run, and on what."""
@@ -75,6 +75,9 @@ class Profile:
     families: tuple[str, ...] = ("wMMD", "MMD", "wL2", "L2", "Rand-Aug")
     backgrounds: tuple[str, ...] = ("clean", "noisy")
     agreements: tuple[float, ...] = (0.5, 0.9)
+    first_seed: int = 0
+    summed: bool = False  # alpha is set against the batch's summed loss, not its mean
+    rescaled: bool = False  # a ResNet's convolutions start at the usual scale
 
     def candidates(self) -> list[Candidate]:
         """The models of one simulation on one set of backgrounds."""
@@ -94,36 +97,38 @@ class Profile:
             ]
         return found
 
-
-_CPU = Profile(
-    "cpu", "resnet18.a1_in1k", 64, 64, Schedule(epochs=20), 20, (PAPER_GRID, SCALED_GRID)
+# %% ../../nbs/paper/50_protocol.ipynb #c6a8685c
+_CPU = Profile("cpu", "resnet18.a1_in1k", 64, 64, Schedule(epochs=20), 20, first_seed=4)
+_PAPER = Profile(
+    "paper", "resnet50.a1_in1k", 128, 0, Schedule(), 20, first_seed=4, summed=True, rescaled=True
 )
+_GPU = replace(_PAPER, name="gpu", schedule=Schedule(epochs=15, anneal=True), simulations=3)
 PROFILES = {
-    "paper": Profile("paper", "resnet50.a1_in1k", 128, 0, Schedule(), 20),
-    "cpu": _CPU,
-    "smoke": replace(
-        _CPU,
-        name="smoke",
-        backbone=None,
-        size=8,
-        hidden=16,
-        schedule=Schedule(3, 128, 1e-2),
-        simulations=2,
-    ),
+    "paper": _PAPER,
+    "gpu": _GPU,
     "finetune": replace(
-        _CPU,
+        _GPU,
         name="finetune",
-        hidden=0,
-        schedule=Schedule(epochs=5, anneal=True),
-        simulations=3,
-        grids=(Grid("small", (1e1, 1e2, 1e3), (1e2,), (1e-4,)),),
+        backbone="resnet18.a1_in1k",
+        size=64,
         families=("wMMD", "wL2", "L2"),
         backgrounds=("clean",),
         agreements=(0.9,),
     ),
+    "cpu": _CPU,
+    "smoke": Profile("smoke", None, 8, 16, Schedule(3, 128, 1e-2), 2),
 }
 
-# %% ../../nbs/paper/50_protocol.ipynb #68a30911
+# %% ../../nbs/paper/50_protocol.ipynb #8b3ca25c
+_COLLAPSED = 0.05  # unpenalised models keep about half of their variance, or more
+
+
+def _collapsed(candidates: pd.DataFrame) -> pd.Series:
+    """Whether each representation lost nearly all its variance. Unknown in a sweep of format 1."""
+    after, before = candidates.reindex(columns=["variance", "initial_variance"]).T.to_numpy(float)
+    return pd.Series(after < _COLLAPSED * before, candidates.index, "boolean").mask(pd.isna(after))
+
+
 def choose(candidates: pd.DataFrame) -> pd.DataFrame:
     """The winning row of each method, for each simulation, setting and grid."""
     chosen: list[dict] = []
@@ -141,4 +146,5 @@ def choose(candidates: pd.DataFrame) -> pd.DataFrame:
             chosen.append(
                 {"method": name, "passed": selection.invariant, **table.loc[selection.winner]}
             )
-    return pd.DataFrame(chosen)
+    winners = pd.DataFrame(chosen)
+    return winners.assign(collapsed=_collapsed(winners))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan', 'expected_cost', 'Sweep', 'reproduce']
 
-# %% ../../nbs/paper/52_sweep.ipynb #06cef73d
+# %% ../../nbs/paper/52_sweep.ipynb #6cc4f3d3
 import logging
 import math
 import time
@@ -18,28 +18,29 @@ import torch
 
 from ..data.backbones import load_backbone
 from ..device import best_device
-from ..files import atomic, read_json, write_json
-from ..jobs import run_jobs, stored_result, unfinished
+from ..files import DamagedFile, atomic, read_json, write_json
+from ..jobs import identity, run_jobs, stored_result, unfinished
 from .experiment import VIEWS, Experiment, Material
 from .protocol import Profile
 
-# %% ../../nbs/paper/52_sweep.ipynb #588fac2e
+# %% ../../nbs/paper/52_sweep.ipynb #185420c3
 def plan(profile: Profile, material: Material) -> list[Experiment]:
     """The profile's jobs, simulation by simulation."""
     weights = load_backbone(profile.backbone, profile.size).fingerprint if profile.backbone else ""
     candidates = profile.candidates()
     shares = [tuple(candidates)] if profile.hidden else [(candidate,) for candidate in candidates]
-    settings = product(range(profile.simulations), profile.backgrounds, shares)
+    seeds = range(profile.first_seed, profile.first_seed + profile.simulations)
+    settings = product(seeds, profile.backgrounds, shares)
     return [Experiment(profile, material, weights, b, seed, share) for seed, b, share in settings]
 
-# %% ../../nbs/paper/52_sweep.ipynb #9782c5d4
+# %% ../../nbs/paper/52_sweep.ipynb #f651bf61
 def expected_cost(job: Experiment, count: int, workers: int) -> str:
     """A sentence on what `count` jobs like this one will take."""
     profile, schedule = job.profile, job.profile.schedule
     objects, per_picture = len(job.material.sources("noisy")[0]), 0.0
     if profile.backbone:
         backbone = load_backbone(profile.backbone, profile.size, best_device())
-        batch = torch.zeros(16, 3, profile.size, profile.size)
+        batch = torch.zeros(schedule.batch_size, 3, profile.size, profile.size)
         for _ in ("warm up", "measure"):
             start = time.perf_counter()
             backbone.embed(batch)
@@ -59,8 +60,8 @@ def expected_cost(job: Experiment, count: int, workers: int) -> str:
         f" roughly {duration} with {workers} worker(s) like this machine's {best_device()}"
     )
 
-# %% ../../nbs/paper/52_sweep.ipynb #b2766bd4
-_KIND, _VERSION = "wmmd-sweep", 1
+# %% ../../nbs/paper/52_sweep.ipynb #ec6c4ea5
+_KIND, _VERSION = "wmmd-sweep", 2
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,39 @@ class Sweep:
         fields = (about[name] for name in ("profile", "model", "data", "expected"))
         return cls(pd.read_csv(folder / "candidates.csv"), *fields)
 
-# %% ../../nbs/paper/52_sweep.ipynb #f1d9710d
+# %% ../../nbs/paper/52_sweep.ipynb #8fd974e7
+def _keep_other_sweep(folder: Path, sweep: Sweep) -> None:
+    try:
+        old = Sweep.load(folder)
+    except (FileNotFoundError, DamagedFile):
+        return
+    about = old.profile, old.model, old.data
+    if about != (sweep.profile, sweep.model, sweep.data):
+        aside = folder / f"earlier-{identity(about, len(old.candidates))[:8]}"
+        for name in ("candidates.csv", "sweep.json"):
+            with atomic(aside / name) as draft:
+                draft.write_bytes((folder / name).read_bytes())
+        logging.getLogger("wmmd").warning(
+            "%s held another sweep, which is now in %s", folder, aside
+        )
+
+
+def _described(profile: Profile) -> str:
+    """What a caption says of the model."""
+    schedule = profile.schedule
+    steps = f" of {schedule.steps_per_epoch} steps" if schedule.steps_per_epoch else ""
+    parts = [
+        f"{profile.backbone or 'raw pixels'} at {profile.size} px",
+        f"frozen under {profile.hidden} residual units and batch norm"
+        if profile.hidden
+        else "fine-tuned",
+        *(["rescaled"] if profile.rescaled else []),
+        *(["summed loss"] if profile.summed else []),
+        f"{schedule.epochs} epochs{steps}",
+    ]
+    return ", ".join(parts)
+
+# %% ../../nbs/paper/52_sweep.ipynb #1775609f
 def reproduce(
     profile: Profile,
     material: Material,
@@ -113,16 +146,14 @@ def reproduce(
         if result := stored_result(folder / "jobs", job.key):
             figures = result.records or [{"failure": result.failure}] * len(job.candidates)
             records += [labels | found for labels, found in zip(job.labels(), figures, strict=True)]
-    schedule = profile.schedule
-    model = (
-        f"{profile.backbone or 'raw pixels'} at {profile.size} px,"
-        f" {f'frozen under {profile.hidden} trained units' if profile.hidden else 'fine-tuned'},"
-        f" {schedule.epochs} epochs"
-        + (f" of {schedule.steps_per_epoch} steps" if schedule.steps_per_epoch else "")
-    )
     table = pd.DataFrame(records) if records else pd.DataFrame(columns=["failure"])
     sweep = Sweep(
-        table, profile.name, model, material.description, sum(len(j.candidates) for j in jobs)
+        table,
+        profile.name,
+        _described(profile),
+        material.description,
+        sum(len(j.candidates) for j in jobs),
     )
+    _keep_other_sweep(folder, sweep)
     sweep.save(folder)
     return sweep

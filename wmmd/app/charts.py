@@ -63,8 +63,10 @@ def _by_class(found: "Audit", draw: Callable[[Axes, pd.DataFrame], None], xlabel
 def _overview_chart(found: "Audit") -> Figure:
     tolerance = found._details.tolerance
     # One cell of five rows must not squeeze all the others into the middle.
-    widest = found.cells[["low", "high"]].abs().max(axis=1).quantile(0.75)
-    reach = np.nanmax([2 * tolerance, 1.15 * found.cells["shift"].abs().max(), 1.15 * widest])
+    ends = found.cells[["low", "high"]].abs().max(axis=1)
+    leaking = ends[found.cells["verdict"] == "leaks"]
+    shown = [2 * tolerance, found.cells["shift"].abs().max(), ends.quantile(0.75), leaking.max()]
+    reach = 1.1 * np.nanmax(shown)
 
     def draw(axes: Axes, cells: pd.DataFrame) -> None:
         colours = cells["verdict"].map(_VERDICT_COLOURS).tolist()

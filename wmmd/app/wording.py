@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 
 from .findings import _Findings
@@ -51,7 +52,9 @@ def _headline(cells: pd.DataFrame) -> pd.Series | None:
     size, margin = measured["shift"].abs(), measured["high"] - measured["shift"]
     leaks = measured["verdict"] == "leaks"
     steady = (margin <= 2 * margin.median()) | (size > margin)
-    rank = (size - margin)[leaks] if leaks.any() else size[steady]
+    unequal_spread = np.log(measured["spread"].clip(0.1, 10).fillna(1)).abs()
+    strength = size.mask(measured["shape_differs"], unequal_spread)
+    rank = (strength - margin)[leaks] if leaks.any() else size[steady]
     return cells.loc[(rank + 1e-9 * measured["shift"].clip(-1, 1)).idxmax()]
 
 

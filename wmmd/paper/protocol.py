@@ -110,7 +110,7 @@ PROFILES = {
         _GPU,
         name="finetune",
         backbone="resnet18.a1_in1k",
-        size=64,
+        size=48,
         families=("wMMD", "wL2", "L2"),
         backgrounds=("clean",),
         agreements=(0.9,),

@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 import torch
 
-from wmmd.data.composites import TRAIN
+from wmmd.data.composites import TEST, TRAIN
 from wmmd.method.loss import Objective
 from wmmd.method.trainer import Schedule
-from wmmd.paper import experiment
+from wmmd.paper import diagnosis, experiment
 from wmmd.paper.claims import claims_table
 from wmmd.paper.protocol import METHODS, PROFILES, Grid, choose
 from wmmd.paper.sweep import Sweep, reproduce
@@ -89,3 +89,19 @@ def test_a_run_keeps_another_sweep_that_it_finds_in_its_folder(tmp_path):
     (kept,) = folder.glob("earlier-*")
     assert Sweep.load(folder).profile == "smoke"
     assert all((kept / f.name).read_bytes() == f.read_bytes() for f in FORMAT_1.iterdir())
+
+
+def test_a_probe_measures_a_fine_tune_without_the_test_rows(monkeypatch, tmp_path):
+    def small_stage(profile, *settings):
+        stage = experiment.Stage(replace(profile, size=16), *settings)
+        stage.inputs = stage.inputs.float()
+        stage.inputs[stage.simulation.split == TEST] = torch.nan
+        return stage
+
+    monkeypatch.setattr(diagnosis, "Stage", small_stage)
+    monkeypatch.setattr(diagnosis, "Schedule", lambda *_, **__: Schedule(1, steps_per_epoch=2))
+    probe = diagnosis._Probe(experiment.gather(), 0, 0.1, rescaled=True)
+    (found,) = probe.run(tmp_path / "checkpoint").records
+    stored = Sweep.load(Path(__file__).parents[1] / "results/diagnosis").candidates
+    assert np.isfinite(list(found.values())).all()
+    assert set(stored) == {*found, *probe.settings, "failure"}

@@ -584,6 +584,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'wmmd.paper.diagnosis._Probe.run': ('paper/diagnosis.html#_probe.run', 'wmmd/paper/diagnosis.py'),
                                       'wmmd.paper.diagnosis._Probe.settings': ( 'paper/diagnosis.html#_probe.settings',
                                                                                 'wmmd/paper/diagnosis.py'),
+                                      'wmmd.paper.diagnosis._diagnose': ('paper/diagnosis.html#_diagnose', 'wmmd/paper/diagnosis.py'),
                                       'wmmd.paper.diagnosis._looked_at': ('paper/diagnosis.html#_looked_at', 'wmmd/paper/diagnosis.py'),
                                       'wmmd.paper.diagnosis._mean_gap': ('paper/diagnosis.html#_mean_gap', 'wmmd/paper/diagnosis.py'),
                                       'wmmd.paper.diagnosis._symptoms': ('paper/diagnosis.html#_symptoms', 'wmmd/paper/diagnosis.py')},

@@ -99,7 +99,7 @@ def _leaks(found: _Findings, roles: _Roles) -> list[str]:
     ]
     if cell is None or cell["verdict"] != "leaks":
         said.append(
-            "Differences in level or spread add up over the groups, though no one is certain alone."
+            "Differences in level or spread add up over the groups, though no single group is certain."
         )
         return said + ([] if cell is None else [_describe(cell, cells, roles)])
     said.append(_describe(cell, cells, roles))
@@ -135,11 +135,11 @@ def _unclear(found: _Findings, roles: _Roles) -> list[str]:
         counts = zip(_names(short), short["units"], short["units_needed"], strict=True)
         needs = [f"{name} (has {has:,} of about {need:,})" for name, has, need in counts]
         said.append(f"More {roles.units} are needed for {_listed(needs)}.")
-    if len(short) < len(undecided):
-        names = _listed(_names(undecided.drop(short.index)))
-        said.append(
-            f"For {names}, the interval reaches past the tolerance, or too few others are there to compare."
-        )
+    rest = undecided.drop(short.index)
+    if names := _names(rest[rest["shift"].notna()]):
+        said.append(f"The interval reaches past the tolerance for {_listed(names)}.")
+    if names := _names(rest[rest["shift"].isna()]):
+        said.append(f"Too few others are there to compare with {_listed(names)}.")
     return said
 
 

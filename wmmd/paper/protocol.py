@@ -111,6 +111,7 @@ PROFILES = {
         name="finetune",
         backbone="resnet18.a1_in1k",
         size=48,
+        grids=(replace(PAPER_GRID, l2s=(1e-4,)),),
         families=("wMMD", "wL2", "L2"),
         backgrounds=("clean",),
         agreements=(0.9,),

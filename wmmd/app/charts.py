@@ -110,7 +110,7 @@ def _scores_chart(found: "Audit") -> Figure:
     score = f"Score for {found.cells['score'].iloc[0]}" if two else "Score for the true class"
     return _by_class(found, draw, f"{score}: median, middle half and middle nine tenths")
 
-# %% ../../nbs/app/44a_charts.ipynb #16857759
+# %% ../../nbs/app/44a_charts.ipynb #abb78a9f
 def _calibration_chart(found: "Audit") -> Figure:
     table, roles = found._details.calibration, found._details.roles
     assert table is not None
@@ -145,5 +145,5 @@ def _curve_chart(audits: Mapping[str, "Audit"], trained_at: float | None = None)
         f"Share of each {_literal(roles.label)} that comes with its usual {_literal(roles.aux)}"
     )
     low, high = axes.get_ylim()  # a flat curve must look flat
-    axes.set_ylim(min(low, high - 0.1), high)
+    axes.set_ylim(min(low, high - 0.1), high + 0.003)
     return figure

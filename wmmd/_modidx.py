@@ -420,6 +420,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'wmmd.method.evidence': { 'wmmd.method.evidence._Statistics': ('method/evidence.html#_statistics', 'wmmd/method/evidence.py'),
                                       'wmmd.method.evidence._Statistics.precision': ( 'method/evidence.html#_statistics.precision',
                                                                                       'wmmd/method/evidence.py'),
+                                      'wmmd.method.evidence._above_the_bar': ( 'method/evidence.html#_above_the_bar',
+                                                                               'wmmd/method/evidence.py'),
                                       'wmmd.method.evidence._class_statistics': ( 'method/evidence.html#_class_statistics',
                                                                                   'wmmd/method/evidence.py'),
                                       'wmmd.method.evidence._pvalues': ('method/evidence.html#_pvalues', 'wmmd/method/evidence.py'),

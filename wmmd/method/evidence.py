@@ -112,12 +112,10 @@ def _statistics(
         values[:, label, counts[label] > 0] = found
     return _Statistics(values, units, counts)
 
-# %% ../../nbs/method/25c_evidence.ipynb #e9ad38ab
+# %% ../../nbs/method/25c_evidence.ipynb #7964893b
 _TIE = 1e-5  # statistics this close, relatively, are equal but for rounding
 _FEWEST_UNITS = 5  # a smaller cell counts only towards the sum: nothing can be said of it alone
-_CELL_SHARE = (
-    0.5  # cells get half the level that the sum gets, which keeps its power on a plain shift
-)
+_CELL_SHARE = 0.5  # of the level that the sum gets, which keeps its power on a plain shift
 
 
 def _surprise(values: Tensor) -> Tensor:
@@ -128,6 +126,12 @@ def _surprise(values: Tensor) -> Tensor:
     return (root - root.mean(0)) / spread
 
 
+def _above_the_bar(found: _Statistics) -> Tensor:
+    """Each cell's surprise, less the most that its class reaches in 95% of shuffles."""
+    cells = _surprise(found.values * (found.counts >= _FEWEST_UNITS)[..., None])
+    return cells - cells.amax((2, 3), keepdim=True).quantile(0.95, dim=0)
+
+
 def _share_at_least(null: Tensor, values: Tensor) -> Tensor:
     below = torch.searchsorted(null.sort().values, (values - 10 * _TIE).contiguous())
     return 1 - below.double() / len(null)
@@ -136,7 +140,7 @@ def _share_at_least(null: Tensor, values: Tensor) -> Tensor:
 def _pvalues(found: _Statistics) -> tuple[Tensor, Tensor]:
     """Family-wise p-values for the sums, shaped (views,), and cells, (classes, groups, views)."""
     sums = _surprise(found.values.sum((1, 2)))
-    cells = _surprise(found.values * (found.counts >= _FEWEST_UNITS)[..., None])
+    cells = _above_the_bar(found)
     top_sum, top_cell = sums.amax(1), cells.flatten(1).amax(1)
     best_rank = torch.minimum(
         _share_at_least(top_sum, top_sum), _share_at_least(top_cell, top_cell) / _CELL_SHARE

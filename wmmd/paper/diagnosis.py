@@ -102,7 +102,7 @@ class _Probe:
             train(model, rows, [objective], schedule, generator, checkpoint=checkpoint)
             return Result([_symptoms(stage, model, generator)])
 
-# %% ../../nbs/paper/58_diagnosis.ipynb #dd207249
+# %% ../../nbs/paper/58_diagnosis.ipynb #96825656
 _AVERAGED, _SUMMED = 10.0, 10 / 64  # the strength of alpha = 1e7 under each reading
 _GENTLE = 0.1 / 64  # that of alpha = 1e5, summed
 
@@ -112,7 +112,7 @@ def _diagnose(material: Material, folder: Path, workers: int = 1) -> Sweep:
     probes = [_Probe(material, 0, _SUMMED, rescaled=True, epochs=45)]
     for seed in (0, 1):
         probes += [_Probe(material, seed, s, True) for s in (0.0, _GENTLE, _SUMMED, _AVERAGED)]
-        probes += [_Probe(material, seed, s, False) for s in (0.0, _GENTLE, _SUMMED)]
+        probes += [_Probe(material, seed, s, False) for s in (0.0, _SUMMED)]
         probes += [_Probe(material, seed, 1.0, True, relative=True)]
     run_jobs(probes, folder / "jobs", workers)
     records = []

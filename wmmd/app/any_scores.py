@@ -67,7 +67,7 @@ def _column_order(columns: list, classes: list) -> list[int] | None:
             )
     return None
 
-# %% ../../nbs/app/43a_any_scores.ipynb #937ebfb1
+# %% ../../nbs/app/43a_any_scores.ipynb #2225a374
 _CLEARLY_BETTER = 0.5  # standard deviations, for each class that another match would move
 
 
@@ -75,7 +75,7 @@ def _looks_mismatched(scores: Tensor, rows: Rows) -> bool:
     z = (scores - scores.mean(0)) / scores.std(0).clamp_min(1e-300)
     means = torch.stack([z[rows.y == k].mean(0) for k in range(rows.classes)])
     classes, best = linear_sum_assignment(means, maximize=True)
-    gain = means[classes, best].sum() - means.trace()
+    gain = (means[classes, best] - means.diagonal()).sum()  # exactly 0 if nothing moves
     return bool(gain > _CLEARLY_BETTER * (best != classes).sum())
 
 # %% ../../nbs/app/43a_any_scores.ipynb #fdbcef1b

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['to_pixels', 'ImageEncoder', 'Backbone', 'load_backbone']
 
-# %% ../../nbs/data/33_backbones.ipynb #17016840
+# %% ../../nbs/data/33_backbones.ipynb #b9eb04f8
 import hashlib
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import timm
@@ -60,35 +62,86 @@ class Backbone:
         device = next(self.encoder.parameters()).device
         return self.encoder.eval()(pixels.to(device)).cpu()
 
-# %% ../../nbs/data/33_backbones.ipynb #109fdb96
+# %% ../../nbs/data/33_backbones.ipynb #49f6c3f9
+def _from_timm(name: str, size: int | None, pretrained: bool) -> tuple[ImageEncoder, int]:
+    config = timm.get_pretrained_cfg(name)
+    resized = config and config.fixed_input_size and size not in (None, config.input_size[-1])
+    network = timm.create_model(
+        name, pretrained=pretrained, num_classes=0, **({"img_size": size} if resized else {})
+    )
+    data = timm.data.resolve_model_data_config(network)
+    return ImageEncoder(network, data["mean"], data["std"]), size or data["input_size"][-1]
+
+# %% ../../nbs/data/33_backbones.ipynb #44e9b801
+class _Pooled(nn.Module):
+    """A `transformers` model as a function from pixels to one vector a picture."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        option = "interpolate_pos_encoding"
+        self.options = (
+            {option: True} if option in inspect.signature(model.forward).parameters else {}
+        )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        output = self.model(pixel_values=pixels, **self.options)
+        pooled = getattr(output, "pooler_output", None)
+        return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+
+
+def _from_hub(name: str, size: int | None) -> tuple[ImageEncoder, int]:
+    from transformers import AutoImageProcessor, AutoModel
+
+    processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    model, loading = AutoModel.from_pretrained(
+        name,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        dtype=torch.float32,
+    )
+    for key in loading["missing_keys"]:
+        if key.startswith("pooler."):
+            model.pooler = None
+        elif not key.endswith("num_batches_tracked"):
+            raise ValueError(f"its weights lack {key}")
+    sides = getattr(processor, "crop_size", None) or processor.size
+    encoder = ImageEncoder(_Pooled(model), processor.image_mean, processor.image_std)
+    return encoder, size or sides.get("height") or sides["shortest_edge"]
+
+# %% ../../nbs/data/33_backbones.ipynb #7f1feb4a
 def load_backbone(
     name: str,
     size: int | None = None,
     device: str = "cpu",
     weights: dict[str, Tensor] | None = None,
 ) -> Backbone:
-    """The pretrained timm model `name` without its classifier, at its own size by default.
+    """The pretrained model `name` without its classifier, at its own size by default.
 
     `weights`, the state of a fine-tuned encoder, take the place of the published ones.
     """
     name = name.removeprefix("timm/")
-    # A saved model names its backbone, so the name must not be able to point at a pickle.
-    if not timm.is_model(name):
-        raise ValueError(f"unknown backbone {name!r}: give a timm name such as 'resnet50.a1_in1k'")
+    # A saved model names its backbone, and timm's `hf-hub:` names can point at a pickle.
+    if not (timm.is_model(name) or "/" in name or Path(name).is_dir()):
+        raise ValueError(
+            f"unknown backbone {name!r}: give a timm name such as 'resnet50.a1_in1k',"
+            " or a Hugging Face one such as 'facebook/dinov2-small'"
+        )
     try:
-        with torch.random.fork_rng(devices=[]):
-            network = timm.create_model(name, pretrained=not weights, num_classes=0)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            encoder, side = (
+                _from_timm(name, size, not weights)
+                if timm.is_model(name)
+                else _from_hub(name, size)
+            )
+            encoder.eval()(torch.zeros(1, 3, side, side))  # a size that it can't take fails here
+    except ImportError as error:
+        raise ImportError(f"backbone {name!r} needs wmmd's `text` extra: {error}") from error
     except Exception as error:  # the hub client raises many unrelated types
-        raise ValueError(f"cannot load the weights of backbone {name!r}: {error}") from error
-    config = timm.data.resolve_model_data_config(network)
-    encoder = ImageEncoder(network, config["mean"], config["std"]).eval()
+        at = f" at {size} px" if size else ""
+        raise ValueError(f"cannot load backbone {name!r}{at}: {error}") from error
     if weights:
         encoder.load_state_dict(weights)
     encoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if (
-        size
-        and timm.get_pretrained_cfg_value(name, "fixed_input_size")
-        and size != config["input_size"][-1]
-    ):
-        raise ValueError(f"backbone {name!r} takes only {config['input_size'][-1]} px, not {size}")
-    return Backbone(name, encoder, size or config["input_size"][-1])
+    return Backbone(name, encoder, side)

@@ -37,6 +37,11 @@ class Objective:
         if self.on not in ("representation", "logits"):
             raise ValueError(f"on must be 'representation' or 'logits', not {self.on!r}")
 
+# %% ../../nbs/method/23_loss.ipynb #a476c6e0
+@dataclass(frozen=True)
+class _Offset(Objective):
+    """A candidate that is trained with [offsets](20b_offsets.ipynb) on its logits."""
+
 # %% ../../nbs/method/23_loss.ipynb #3d9f2304
 def _penalty(z: Tensor, batch: Rows, weights: Tensor, sigma: Tensor, like: Objective) -> Tensor:
     """MMD² of each candidate's `z`, shaped (B, n, width), under the options of `like`."""
@@ -48,7 +53,7 @@ def _penalty(z: Tensor, batch: Rows, weights: Tensor, sigma: Tensor, like: Objec
     strata = batch.y if like.conditional else None
     return mmd2(z, batch.aux, weights * (batch.aux >= 0), sigma=sigma, strata=strata)
 
-# %% ../../nbs/method/23_loss.ipynb #956b4c4d
+# %% ../../nbs/method/23_loss.ipynb #09ca914d
 class Criterion(nn.Module):
     """The loss of every candidate, shaped (B,)."""
 
@@ -65,13 +70,23 @@ class Criterion(nn.Module):
         self.cell_scores = nn.Buffer(torch.zeros(len(objectives), cells))
 
     def forward(
-        self, outputs: Outputs, batch: Rows, plain: Tensor, balanced: Tensor, penalise: bool = True
+        self,
+        outputs: Outputs,
+        batch: Rows,
+        plain: Tensor,
+        balanced: Tensor,
+        penalise: bool = True,
+        *,
+        offsets: Tensor | float = 0.0,
     ) -> Tensor:
-        """`plain` weighs the batch's rows as in the data, and `balanced` as in equation 2."""
+        """`plain` weighs the batch's rows as in the data, and `balanced` as in equation 2.
+
+        `offsets`, shaped (B, n, classes), are added to the logits in the label's loss alone.
+        """
         weighted, _, alpha, sigma, _ = self.settings
         weights = torch.where(weighted[:, None] > 0, balanced, plain)  # (B, n)
         weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-30)
-        losses = cross_entropy(outputs.logits, batch.y)
+        losses = cross_entropy(outputs.logits + offsets, batch.y)
         if any(objective.dro for objective in self.objectives):
             weights = self._towards_worst_cell(losses.detach(), batch, weights)
         total = (weights * losses).sum(1)

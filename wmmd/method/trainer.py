@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Augment', 'Schedule', 'batches', 'train']
 
-# %% ../../nbs/method/24_trainer.ipynb #2ddc38e3
+# %% ../../nbs/method/24_trainer.ipynb #ca1d9dc8
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .checkpoint import load_checkpoint, save_checkpoint
-from .loss import Criterion, Objective
+from .loss import Criterion, Objective, _Offset
 from .models import _Model
 from .weights import Rows
 
@@ -55,7 +55,7 @@ def batches(
                 pieces = torch.randperm(len(cell), generator=generator).tensor_split(whole)
             yield pieces[step % whole], torch.ones(len(pieces[step % whole]))
 
-# %% ../../nbs/method/24_trainer.ipynb #7fda4f0d
+# %% ../../nbs/method/24_trainer.ipynb #1b09a198
 Augment = Callable[[Tensor, torch.Generator], Tensor]
 
 
@@ -67,6 +67,7 @@ def train(
     generator: torch.Generator,
     *,
     weights: Tensor | None = None,
+    offsets: Tensor | None = None,
     augment: Augment | None = None,
     checkpoint: Path | None = None,
     checkpoint_seconds: float = 0,
@@ -74,7 +75,8 @@ def train(
 ) -> None:
     """Minimise each candidate's objective in place.
 
-    `weights` replace those of equation 2. With `checkpoint`, the state is saved there after each
+    `weights` replace those of equation 2. `offsets`, shaped (n, classes), are added to the logits
+    of the candidates that ask for them. With `checkpoint`, the state is saved there after each
     epoch, once `checkpoint_seconds` have passed since the last time, and picked up from there at the
     start. `progress` is the title of a progress bar.
     """
@@ -82,6 +84,7 @@ def train(
     on_gpu, cell = device.type == "cuda", rows.cell.cpu()
     weights = (rows.weights if weights is None else weights).float().cpu()
     criterion = Criterion(objectives, rows.classes * rows.groups).to(device)
+    is_offset = torch.tensor([isinstance(o, _Offset) for o in objectives])[:, None, None]
     optimiser = torch.optim.Adam(model.parameters(), schedule.learning_rate, fused=True)
     half = torch.bfloat16 if not on_gpu or torch.cuda.is_bf16_supported(False) else torch.float16
     scaler = torch.amp.GradScaler(enabled=half == torch.float16)
@@ -114,7 +117,9 @@ def train(
                 with torch.autocast(device.type, half, enabled=on_gpu):
                     outputs = model(augment(batch.x, draws) if augment else batch.x)
                 plain, balanced = stands_for.to(device), (stands_for * weights[index]).to(device)
-                losses = criterion(outputs, batch, plain, balanced, elapsed >= schedule.warm_start)
+                added = 0.0 if offsets is None else (is_offset * offsets[index]).to(device)
+                penalise = elapsed >= schedule.warm_start
+                losses = criterion(outputs, batch, plain, balanced, penalise, offsets=added)
                 if any(objective.l2 for objective in objectives):
                     losses = losses + criterion.settings[1] * model.squared_weights()
                 optimiser.zero_grad()

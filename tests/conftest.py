@@ -14,6 +14,16 @@ def private_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def brief(monkeypatch):
+    """Fewer steps and fewer trees, for tests of the interface that fit many times."""
+    from wmmd.method import learners, trees
+
+    monkeypatch.setattr(learners, "_LEAST_STEPS", 20)
+    monkeypatch.setattr(trees, "_SIZES", ((4, 20),))
+    monkeypatch.setattr(trees, "_AUX_SIZE", (4, 20))
+
+
+@pytest.fixture
 def cli(capsys):
     """Run a command in this process, check its exit status, and return all that it printed."""
     from wmmd.cli import main

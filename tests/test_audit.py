@@ -21,7 +21,7 @@ def rng():
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch, tmp_path):
-    monkeypatch.setattr(search, "_LEAST_STEPS", 30)
+    monkeypatch.setattr(learners, "_LEAST_STEPS", 30)
     monkeypatch.chdir(tmp_path)
 
 

@@ -1,22 +1,25 @@
 import io
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
+import wmmd
+from wmmd.app.unseen import _leaving_each_out
 from wmmd.cli import main
 from wmmd.data.backbones import Backbone
-from wmmd.method import search
+from wmmd.method.weights import Rows
 
 ROLES = "--label", "diagnosis", "--aux", "site"
 SMALL = "--image", "file", "--backbone", "resnet18.a1_in1k", "--size", 32
 
 
 @pytest.fixture(autouse=True)
-def brief(monkeypatch, tmp_path):
-    monkeypatch.setattr(search, "_LEAST_STEPS", 30)
+def in_a_scratch_folder(monkeypatch, tmp_path, brief):
     monkeypatch.chdir(tmp_path)
 
 
@@ -100,6 +103,9 @@ def test_an_audit_with_an_empty_cell_is_no_pass(cli, patients):
         ([*ROLES, "--split", "ward"], "is not train, val or test"),
         ([*ROLES, "--method", "magic"], "method must be one of"),
         ([*ROLES, "--finetune"], "need --image"),
+        ([*ROLES, "--strength", "1.5"], "strength must be a number from 0 to 1"),
+        ([*ROLES, "--strength", "0.5", "--method", "dfr"], "strength needs method 'auto'"),
+        ([*ROLES, "--class-prior", "ill=1,healthy=9"], "for ['ill', 'well']"),
         ([*ROLES, "--image", "ward", "--backbone", "nonesuch"], "unknown backbone"),
     ],
 )
@@ -164,6 +170,95 @@ def test_text(cli, patients):
     cli("fit", "t.csv", *ROLES, "--text", "note", "--out", "m")
     cli("predict", "m", "t.csv", "--out", "p.csv")
     assert (pd.read_csv("p.csv")["prediction"] == table["diagnosis"]).all()
+
+
+def test_strength_and_class_prior(cli, patients, tmp_path):
+    patients.to_csv("t.csv", index=False)
+    cli("fit", "t.csv", *ROLES, "--out", "full")
+    cli("fit", "t.csv", *ROLES, "--strength", 0, "--class-prior", "WELL=9,ill=1", "--out", "none")
+    full, none = (metrics(name)["models"]["auto"] for name in ("full", "none"))
+    assert none["auroc"] > full["auroc"] and none["worst_shift_auroc"] < full["worst_shift_auroc"]
+    assert [row["strength"] for row in metrics("full")["tradeoff"]] == [k / 10 for k in range(11)]
+    assert "What invariance costs" in (tmp_path / "full/report.html").read_text()
+    assert wmmd.load("none").class_prior_.tolist() == [0.1, 0.9]
+
+
+def test_the_report_is_of_the_predictions_whatever_the_prior(cli, patients):
+    patients.to_csv("t.csv", index=False)
+    cli("fit", "t.csv", *ROLES, "--out", "usual")
+    cli("fit", "t.csv", *ROLES, "--class-prior", "0.01,0.99", "--out", "rare")
+    usual, rare = (metrics(n)["models"]["auto"]["worst_group_accuracy"] for n in ("usual", "rare"))
+    assert usual == rare
+
+
+@pytest.fixture
+def four_sites(patients):
+    """The hospice has only ill patients."""
+    k = np.arange(len(patients))
+    site = patients["site"].mask(k % 4 == 0, "port")
+    return patients.assign(
+        site=site.mask((k % 10 == 1) & (patients["diagnosis"] == "ill"), "hospice")
+    )
+
+
+def test_leave_one_out(cli, four_sites, tmp_path):
+    four_sites.to_csv("t.csv", index=False)
+    printed = cli("fit", "t.csv", *ROLES, "--leave-one-out", "--out", "m")
+    table = pd.DataFrame(metrics("m")["leave_one_out"]).set_index(["unseen", "model"])
+    assert len(table) == 4 * 3 and "mean of the sites" in printed
+    assert table["auroc"].xs("auto", level="model").drop("hospice").min() > 0.8
+    assert table.loc["hospice", "auroc"].isna().all()
+    assert table.loc["hospice", "balanced_accuracy"].min() > 0.5
+    assert "needs overlap" in table.loc[("city", "reweighted"), "note"]
+    assert "There is no reweighted baseline" in " ".join(metrics("m")["notes"])
+    assert "that training never saw" in (tmp_path / "m/report.html").read_text()
+
+
+def test_leave_one_out_drops_a_patient_seen_at_both_sites():
+    site, patient = torch.tensor([[0, 0, 1, 1, -1], [7, 8, 8, 9, 5]])
+    _, training, unseen = next(_leaving_each_out(Rows(site, site, site), patient))
+    assert training.tolist() == [0, 0, 0, 1, 0] and unseen.tolist() == [1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("sites", [["city", "village", "port"], ["city", "port"]])
+def test_test_rows_from_a_new_site(cli, four_sites, sites):
+    table = four_sites[four_sites["site"].isin(sites)]
+    table.assign(part=np.where(table["site"] == "port", "test", "train")).to_csv(
+        "t.csv", index=False
+    )
+    cli("fit", "t.csv", *ROLES, "--split", "part", "--out", "m")
+    found = metrics("m")
+    assert found["verdict"] == "unclear" and found["models"]["auto"]["auroc"] > 0.8
+    assert "Training has no rows from port" in " ".join(found["notes"])
+
+
+def test_folders_of_images(cli, scans, tmp_path):
+    for row in scans.itertuples():
+        folder = tmp_path / "sorted" / row.site / row.diagnosis
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(f"scans/{row.Index}.png", folder)
+    (tmp_path / "sorted/city/.DS_Store").touch()
+    cli("fit", "sorted", *SMALL[2:], "--out", "m")
+    cli("predict", "m", "sorted", "--out", "sorted.csv")
+    cli("predict", "m", "scans", "--out", "flat.csv")
+    scans.rename(columns={"file": "path"}).to_csv("renamed.csv", index=False)
+    cli("predict", "m", "renamed.csv", "--column", "path", "--out", "table.csv")
+    nested, flat, table = (pd.read_csv(f"{name}.csv") for name in ("sorted", "flat", "table"))
+    assert (nested["prediction"] == nested["label"]).mean() > 0.8
+    by_name = flat.set_index("file")["p_ill"]
+    assert np.allclose(by_name[[f"{k}.png" for k in scans.index]], table["p_ill"])
+    assert "not in a folder of the form" in cli("fit", "scans", "--out", "n", status=1)
+
+
+def test_compare_on_a_small_table(cli, patients, tmp_path):
+    (tmp_path / "data/tables").mkdir(parents=True)
+    table = patients.rename(columns={"diagnosis": "income", "site": "sex"}).assign(fnlwgt=1)
+    table.to_csv("data/tables/adult.csv", index=False)
+    cli("compare", "--data", "data", "--task", "adult", "--seeds", 1, "--workers", 1)
+    found = pd.read_csv("runs/compare/comparison.csv").query("task == 'adult'").set_index("method")
+    assert len(found) == 7 + 5 + 18 and found["worst_shift"].notna().all()
+    assert found.loc["auto", "worst_shift"] > found.loc["logistic", "worst_shift"] + 0.1
+    assert "no task 'heart'" in cli("compare", "--data", "data", "--task", "heart", status=1)
 
 
 def test_smoke_profile(cli):

@@ -9,25 +9,42 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
+from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import wmmd
 from wmmd.method import search
+from wmmd.method.correction import fit_readout
+from wmmd.method.metrics import auroc
+from wmmd.method.weights import Rows
 
 FEATURES = ["marker", "reading", "ward"]
 FORMAT_1 = Path(__file__).with_name("model_format_1")
 
 
-@pytest.fixture
-def brief(monkeypatch):
-    """Fewer steps, for tests of the interface that fit many times."""
-    monkeypatch.setattr(search, "_LEAST_STEPS", 15)
+class WithAux(wmmd.InvariantClassifier):
+    """Makes up an aux that alternates within each class, since scikit-learn's checks pass none."""
+
+    def fit(self, X, y=None):
+        if y is None or sparse.issparse(y):
+            return super().fit(X, y)
+        labels = pd.Series(np.asarray(y).ravel())
+        return super().fit(X, y, aux=labels.groupby(labels, dropna=False).cumcount().to_numpy() % 2)
 
 
-@pytest.mark.filterwarnings("ignore:aux was not given")
-@parametrize_with_checks([wmmd.InvariantClassifier()])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@parametrize_with_checks(
+    [wmmd.InvariantClassifier(), WithAux(), WithAux(estimator=LogisticRegression())]
+)
 def test_scikit_learn_checks(estimator, check, brief):
     check(estimator)
+
+
+def test_the_checks_reach_the_default_method(patients, brief):
+    candidates = WithAux().fit(patients[FEATURES], patients.diagnosis).candidates_
+    assert candidates["offsets"].any() and candidates["pvalue"].notna().all()
+    assert set(candidates["model"]) == {"linear", "network", "trees"}
 
 
 @pytest.mark.parametrize("method", [name for name in search.METHODS if name != "plain"])
@@ -38,7 +55,7 @@ def test_every_method_survives_a_reversal(patients, method):
     )
     reversed_ = patients.assign(reading=4 - patients.reading)
     assert model.score(reversed_[FEATURES], patients.diagnosis) > 0.72
-    assert len(model.candidates_) == 8 and model.candidates_["chosen"].sum() == 1
+    assert model.candidates_["chosen"].sum() == 1
 
 
 def test_three_classes_crossed_aux_and_a_nonlinear_signal():
@@ -67,6 +84,37 @@ def test_labels_keep_their_type_through_saving(patients, kind, tmp_path, brief):
     predicted = wmmd.load(tmp_path).predict(patients)
     assert set(predicted) == set(y) and predicted.dtype == model.classes_.dtype
     assert (predicted == y).mean() > 0.6
+
+
+def test_the_correction_does_no_harm_with_an_aux_score_that_knows_nothing():
+    for seed in range(20):
+        generator = torch.Generator().manual_seed(seed)
+        chances, noise = (draw(2, 6000, generator=generator) for draw in (torch.rand, torch.randn))
+        y = (chances[0] < 0.25).long()
+        aux = torch.where(chances[1] < 0.85, y, 1 - y)
+        s, rows = 2 * y + aux + noise[0], Rows(y, y, aux)
+        scores = torch.stack([-s, s, -noise[1], noise[1]], 1)
+        corrected = fit_readout(scores, rows, rows.even_weights)(scores)
+        assert auroc(corrected, y) == pytest.approx(auroc(scores[:, :2], y), abs=1e-6)
+
+
+def test_a_cell_of_eight_rows_does_not_pick_the_winner():
+    """One candidate is better everywhere but on eight rows, where the other is lucky."""
+    generator = torch.Generator().manual_seed(0)
+    cell = torch.arange(6).repeat_interleave(torch.tensor([300, 300, 8, 300, 300, 300]))
+    rows, noise = Rows(cell, cell // 3, cell % 3, 2, 3), torch.randn(1508, generator=generator)
+    sign = 2.0 * rows.y - 1
+    better = torch.where(cell == 2, 0.5, 1.1 * sign) + noise
+    lucky = torch.where(cell == 2, -1, 0.9 * sign) + noise
+    scores, settings = (
+        [torch.stack([-s, s], 1) for s in (better, lucky)],
+        pd.DataFrame({"alpha": [0, 0]}),
+    )
+    assert (
+        search.conclude(search.METHODS["reweighted"], settings, scores, rows, generator)[0].winner
+        == 1
+    )
+    assert search.conclude(search.METHODS["auto"], settings, scores, rows, generator)[0].winner == 0
 
 
 def test_rows_without_aux_are_counted_and_teach_no_shortcut(patients):
@@ -103,10 +151,15 @@ def test_a_new_process_predicts_identically(patients, tmp_path, brief):
     assert (np.load(tmp_path / "p.npy") == model.predict_proba(patients)).all()
 
 
-def test_format_1_still_opens():
-    expected, model = pd.read_csv(FORMAT_1 / "expected.csv"), wmmd.load(FORMAT_1)
-    np.testing.assert_allclose(model.predict_proba(expected)[:, 0], expected["p_ill"], rtol=1e-6)
-    assert (model.predict(expected) == expected["prediction"]).all()
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_1.with_name("trees_format_2")])
+def test_a_stored_model_of_a_table_still_opens(folder, tmp_path):
+    expected = pd.read_csv(folder / "expected.csv")
+    wmmd.load(folder).save(tmp_path)
+    for model in map(wmmd.load, (folder, tmp_path)):
+        np.testing.assert_allclose(
+            model.predict_proba(expected)[:, 0], expected["p_ill"], rtol=1e-6
+        )
+        assert (model.predict(expected) == expected["prediction"]).all()
 
 
 @pytest.mark.parametrize("pattern", ["model.json", "weights-*"])

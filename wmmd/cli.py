@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from wmmd.app.report import Report
 
-# %% ../nbs/60_cli.ipynb #355b0800
+# %% ../nbs/60_cli.ipynb #ab1dd219
 def _claim(args: argparse.Namespace, *results: str) -> Path:
     """The output path, once it is certain that none of the `results` in it will be lost."""
     if args.out is None:
@@ -54,9 +54,12 @@ def _tell(report: "Report", out: Path) -> None:
     _show(report.overview())
     print(found._details.worst_group, end="\n\n")
     _show(_readable(found))
+    for measure, table in report._unseen_tables().items():
+        print(f"\n{measure} where training never saw the group:")
+        _show(table)
     print("", *report.choice, f"Wrote {out / 'report.html'} and metrics.json", sep="\n")
 
-# %% ../nbs/60_cli.ipynb #aa30d364
+# %% ../nbs/60_cli.ipynb #1d249fff
 def _demo(args: argparse.Namespace) -> None:
     from wmmd.app.demo import AGREEMENT, demo
     from wmmd.files import atomic
@@ -75,6 +78,10 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _fit(args: argparse.Namespace) -> None:
+    if args.table.is_dir():
+        args.label, args.aux = args.label or "label", args.aux or ["aux"]
+    elif not (args.label and args.aux):
+        args.refuse(f"give --label and --aux, since {args.table} is not a folder")
     _claim(args, "model.json", "metrics.json", "report.html")
     from wmmd.app.fit import Request, fit_table
 
@@ -90,7 +97,7 @@ def _predict(args: argparse.Namespace) -> None:
     from wmmd.app.scores import predict_table
     from wmmd.data.tables import write_table
 
-    table = predict_table(args.model, args.table, args.decimal, args.progress)
+    table = predict_table(args.model, args.table, args.decimal, args.progress, column=args.column)
     write_table(table, out)
     print(f"Wrote {len(table):,} predictions to {out}")
 
@@ -116,7 +123,7 @@ def _audit(args: argparse.Namespace) -> None:
     write_report(report, out)
     _tell(replace(report, choice=report.notes), out)
 
-# %% ../nbs/60_cli.ipynb #b8a31e32
+# %% ../nbs/60_cli.ipynb #abb61c8e
 def _material(args: argparse.Namespace, needed: bool) -> Any:
     from wmmd.paper.experiment import gather
 
@@ -189,7 +196,7 @@ def _workers(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> None:
     from wmmd.paper.compare import compare, summarise
 
-    table = compare(args.data, args.out, args.seeds, _workers(args), args.progress)
+    table = compare(args.data, args.out, args.seeds, _workers(args), args.progress, tasks=args.task)
     _show(summarise(table).reset_index())
     print(f"Wrote {args.out / 'comparison.csv'}")
 
@@ -201,7 +208,7 @@ def _bench(args: argparse.Namespace) -> None:
     print(run_benchmark(args.what, out))
     print(f"Wrote {out}")
 
-# %% ../nbs/60_cli.ipynb #249972f1
+# %% ../nbs/60_cli.ipynb #17db46e6
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
@@ -211,6 +218,19 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
     return int(text)
+
+
+def _class_prior(text: str) -> str | list[float] | dict[str, float]:
+    if text in ("train", "uniform"):
+        return text
+    entries = [entry.rpartition("=") for entry in text.split(",")]
+    try:
+        shares = [float(share) for _, _, share in entries]
+    except ValueError:
+        message = f"{text!r} is not train, uniform, or shares such as ill=0.1,well=0.9"
+        raise argparse.ArgumentTypeError(message) from None
+    names = [name.strip() for name, _, _ in entries]
+    return dict(zip(names, shares, strict=True)) if any(names) else shares
 
 
 _SHARED: dict[str, dict[str, Any]] = {
@@ -254,7 +274,7 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 _SOURCES = "--birds --scenes --download --clean-list"
 
-# %% ../nbs/60_cli.ipynb #f33ced7d
+# %% ../nbs/60_cli.ipynb #fc213f87
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="wmmd", description="Stop a classifier from leaning on a known shortcut.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -263,7 +283,7 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(
             run.__name__[1:], help=summary, description=summary, allow_abbrev=False
         )
-        sub.set_defaults(run=run)
+        sub.set_defaults(run=run, refuse=sub.error)
         if run is _predict:
             sub.add_argument("model", type=Path, metavar="DIR", help="the folder that fit wrote")
         for name in shared.split():
@@ -280,16 +300,18 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(
         _fit,
-        "train on a table; write a model and a report",
-        "table --label --aux --bins --decimal --seed --scheduler --overwrite",
+        "train on a table, or on a folder of aux/label/file; write a model and a report",
+        "table --bins --decimal --seed --scheduler --overwrite",
         required=True,
     )
+    for name in ("--label", "--aux"):
+        add(name, **_SHARED[name] | {"required": False})
     add("--image", metavar="COL", help="use only this column of image paths, relative to the table")
     add("--text", metavar="COL", help="use only this column of text")
     add(
         "--backbone",
         metavar="NAME",
-        help="a timm name (default: resnet50.a1_in1k), or a sentence encoder",
+        help="a timm or Hugging Face name (default: resnet50.a1_in1k, or all-MiniLM-L6-v2 for text)",
     )
     add("--size", type=_positive, metavar="PX", help="the side that images are resized to")
     add("--split", metavar="COL", help="train/val/test or 0/1/2 (default: a stratified 60/20/20)")
@@ -313,15 +335,34 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--finetune", action="store_true", help="train the backbone too")
     add("--epochs", type=_positive, default=10, help="of fine-tuning (default: 10)")
+    add(
+        "--strength",
+        type=float,
+        default=1.0,
+        metavar="S",
+        help="from 0, which uses the shortcut, to 1, invariant (default: 1)",
+    )
+    add(
+        "--class-prior",
+        type=_class_prior,
+        metavar="SHARES",
+        help="calibrate for these class shares: train, uniform, or such as ill=0.1,well=0.9",
+    )
+    add(
+        "--leave-one-out",
+        action="store_true",
+        help="also test on each aux group, with models trained on the others",
+    )
 
-    command(
+    add = command(
         _predict,
-        "add a saved model's predictions to a table",
+        "add a saved model's predictions to a table, or to the list of a folder's files",
         "table --decimal --overwrite",
         required=True,
         metavar="FILE",
         help="the CSV to write",
     )
+    add("--column", metavar="COL", help="of images or text, if its name is not as in training")
 
     add = command(
         _audit,
@@ -395,8 +436,9 @@ def _parser() -> argparse.ArgumentParser:
         "--data",
         type=Path,
         metavar="DIR",
-        help="with waterbirds/, cub/ and scenes/ (default: digits only)",
+        help="with any of tables/, waterbirds/, and cub/ and scenes/ (default: digits only)",
     )
+    add("--task", action="append", metavar="NAME", help="run only this task; repeat for several")
     add("--seeds", type=_positive, default=5, metavar="N")
 
     add = command(_bench, "measure speed, memory and error against peers", "--overwrite")

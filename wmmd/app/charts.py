@@ -147,3 +147,23 @@ def _curve_chart(audits: Mapping[str, "Audit"], trained_at: float | None = None)
     low, high = axes.get_ylim()  # a flat curve must look flat
     axes.set_ylim(min(low, high - 0.1), high + 0.003)
     return figure
+
+# %% ../../nbs/app/44a_charts.ipynb #ebf100ab
+def _tradeoff_chart(tradeoff: pd.DataFrame, strength: float) -> Figure:
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    left, right = figure.subplots(1, 2, sharex=True)
+    for column, label, colour in (
+        ("auroc_0.9", "link strong", "#0072B2"),
+        ("auroc_0.1", "link reversed", "#D55E00"),
+    ):
+        left.plot("strength", column, "o-", data=tradeoff, ms=4, color=colour, label=label)
+    left.set_ylabel("AUROC")
+    left.legend()
+    right.plot("strength", "worst_group", "o-", data=tradeoff, ms=4, color="black")
+    right.set_ylabel("Worst group's accuracy")
+    right.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    for axes in (left, right):
+        axes.axvline(strength, color="grey", linestyle="--", linewidth=1)
+        axes.set_xlabel("Strength")
+        axes.grid(alpha=0.25)
+    return figure

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['InvariantClassifier', 'load']
 
-# %% ../../nbs/app/41_estimator.ipynb #16e64835
+# %% ../../nbs/app/41_estimator.ipynb #1a5b4699
 import json
-import warnings
-from dataclasses import asdict, replace
+import tempfile
+from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -16,42 +17,154 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
-from torch import Tensor
+from sklearn.base import BaseEstimator, ClassifierMixin, is_classifier
+from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor, nn
 
+from .arguments import _class_shares, _Part, _parts, _Training
+from .finetune import SCHEDULE, _EncoderLearner, _Tuned, _Tuning, candidates_for
 from .store import read_model, write_model
-from ..data.columns import Column, featurise
+from ..data.columns import Column
+from ..data.encoders import _Encoder, _encoder_for, _stored_encoder
+from ..data.featurisers import _Array, _AsGiven, _Featuriser, _plain, _stacked, _Table
 from ..device import best_device
 from ..files import DamagedFile
-from ..method.groups import _binned, _warn_of_indexes
+from ..method.any_estimator import _EstimatorLearner, _refusal, _tried_rows
+from ..method.correction import Readout
+from ..method.learners import _WIDE, _heads, _Learner, _Scores
+from ..method.methods import Method, method_named
 from ..method.models import Scorer
-from ..method.search import METHODS, Fit, method_named, search
-from ..method.weights import Rows, check_counts, check_overlap, encode, labelled, seeded
+from ..method.search import _cross_fit, _winner
+from ..method.trees import _Forest, _TreeLearner
+from ..method.weights import Rows, seeded
 
-# %% ../../nbs/app/41_estimator.ipynb #cd771d64
-def _plain(values: Any) -> Any:
-    if not isinstance(values, Tensor):
-        return values
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+# %% ../../nbs/app/41_estimator.ipynb #2b1aaed0
+def _featuriser_for(model: "InvariantClassifier", part: _Part) -> _Featuriser:
+    X = part.X
+    if model.encoder is not None:
+        return _encoder_for(model.encoder, X, model.image_size, model.verbose)
+    if isinstance(X, str | PathLike) or (model.estimator is None and _is_raw(X)):
+        raise ValueError("for texts or images, give an encoder, such as encoder='resnet50.a1_in1k'")
+    if not (isinstance(X, pd.DataFrame) and X.size):
+        return _Array() if model.estimator is None else _AsGiven()
+    if model.estimator is None:
+        return _Table.learn(X)
+    y = np.ravel(_plain(part.y))
+    all_numbers = X.select_dtypes("number").shape == X.shape and X.notna().all(axis=None)
+    if all_numbers or len(y) != len(X) or pd.isna(y).any():  # bad labels are reported later
+        return _AsGiven()
+    tried, table = _tried_rows(X, y), _Table.learn(X)
+    if _refusal(model.estimator, X.iloc[tried], y[tried]) is None:
+        return _AsGiven()
+    refuses_ours = _refusal(model.estimator, table(X.iloc[tried]).numpy(), y[tried])
+    return _AsGiven() if refuses_ours else table
 
 
-def _joined(parts: list[Any]) -> pd.DataFrame:
-    """Columns of labels, one part below the other."""
-    frames = [
-        pd.DataFrame(
-            _plain(p) if hasattr(p, "iloc") or isinstance(p, list) else np.asarray(_plain(p))
+def _is_raw(X: Any) -> bool:
+    first = next(iter(X), 0) if isinstance(X, list | pd.Series) else 0
+    return isinstance(first, str | PathLike) or hasattr(first, "getbands")
+
+# %% ../../nbs/app/41_estimator.ipynb #21008819
+_MOST_TREE_COLUMNS = 1000  # of a data frame; an array from `_WIDE` up is taken for an encoder's
+_MOST_TREE_OUTPUTS = 40  # classes and groups together
+
+
+def _suits_trees(featuriser: _Featuriser, rows: Rows) -> bool:
+    if isinstance(featuriser, _Table):
+        is_table = len(featuriser.columns) <= _MOST_TREE_COLUMNS
+    else:
+        is_table = isinstance(featuriser, _Array) and rows.x.shape[1] < _WIDE
+    return is_table and rows.classes + rows.groups <= _MOST_TREE_OUTPUTS
+
+
+def _learners_for(
+    model: "InvariantClassifier", inputs: list, training: _Training, method: Method, scratch: Path
+) -> tuple[Rows, list[_Learner]]:
+    """The learners, and the rows with the `x` that they take."""
+    featuriser, balancings = model.featuriser_, method._balancings()
+    if model.finetune:
+        assert isinstance(featuriser, _Encoder)
+        if any(isinstance(part, np.ndarray) for part in inputs):
+            raise ValueError("finetune=True needs the raw inputs, and X holds features")
+        rate = model.learning_rate or featuriser.learning_rate
+        schedule = replace(SCHEDULE, epochs=model.epochs, learning_rate=rate)
+        tuning = model.finetune if isinstance(model.finetune, _Tuning) else _Tuning(scratch)
+        seed = model.random_state
+        seed = seed if isinstance(seed, int) else seeded(seed).initial_seed()
+        learner = _EncoderLearner(
+            featuriser.network,
+            method,
+            candidates_for(method),
+            schedule,
+            tuning,
+            seed,
+            model.verbose,
         )
-        for p in parts
-    ]
-    if len({frame.shape[1] for frame in frames}) > 1:
-        raise ValueError("the validation aux has another number of columns than aux")
-    return pd.concat(
-        [frame.set_axis(frames[0].columns, axis=1) for frame in frames], ignore_index=True
-    )
+        return replace(training.rows, x=featuriser.raw(_stacked(inputs))), [learner]
+    features = _stacked([featuriser(part) for part in inputs])
+    if isinstance(featuriser, _Encoder):
+        model.n_features_in_ = features.shape[1]
+    if model.estimator is not None:
+        given = _plain(features)
+        return training.rows, [
+            _EstimatorLearner(model.estimator, given, training.classes, balancings)
+        ]
+    rows = replace(training.rows, x=features)
+    trees = [_TreeLearner(balancings)] if balancings and _suits_trees(featuriser, rows) else []
+    return rows, [*_heads(features, method, best_device()), *trees]
 
-# %% ../../nbs/app/41_estimator.ipynb #4fd893cb
+# %% ../../nbs/app/41_estimator.ipynb #22334087
+def _checked_method(model: "InvariantClassifier") -> Method:
+    """The model's method, if its other parameters go with it."""
+    method, strength, estimator = method_named(model.method), model.strength, model.estimator
+    if not (isinstance(strength, int | float | np.number) and 0 <= strength <= 1):
+        raise ValueError(f"strength must be a number from 0 to 1, not {strength!r}")
+    if strength != 1 and model.method.lower() != "auto":
+        raise ValueError(f"strength needs method 'auto', not {model.method!r}")
+    if model.finetune and (model.encoder is None or estimator is not None):
+        raise ValueError("finetune=True needs an encoder, and no estimator")
+    if not (isinstance(model.epochs, int | np.integer) and model.epochs > 0):
+        raise ValueError(f"epochs must be a whole number above zero, not {model.epochs!r}")
+    if estimator is not None:
+        if not (isinstance(estimator, BaseEstimator) and is_classifier(estimator)):
+            raise ValueError(f"estimator must be a scikit-learn classifier, not {estimator!r}")
+        if not method._balancings():
+            raise ValueError(f"method {model.method!r} trains a network, and takes no estimator")
+    return method
+
+# %% ../../nbs/app/41_estimator.ipynb #740fcaf4
+@dataclass(frozen=True)
+class _Predictor:
+    """From features to logits. `prior_shift` takes those to the class shares that were asked for."""
+
+    scores: _Scores
+    readout: Readout
+    prior_shift: Tensor
+
+    def __call__(self, features: Any) -> Tensor:
+        takes_tensors = isinstance(self.scores, Scorer | _Forest)
+        return self.readout(self.scores(features if takes_tensors else _plain(features)))
+
+    def tensors(self) -> dict[str, Tensor]:
+        assert isinstance(self.scores, Scorer | _Forest)
+        own = self.scores._asdict() if isinstance(self.scores, Scorer) else self.scores.tensors()
+        readout = {"readout/mix": self.readout.mix, "readout/bias": self.readout.bias}
+        return {**own, **readout, "prior_shift": self.prior_shift}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
+        scores: _Scores
+        if "trees/label/0" in tensors:
+            scores = _Forest.from_tensors(tensors)
+        else:
+            scores = Scorer(*(tensors[name] for name in Scorer._fields))
+        shift = tensors["prior_shift"]
+        same = torch.eye(len(shift), dtype=torch.float64)  # format 1 folded its readout in
+        readout = Readout(tensors.get("readout/mix", same), tensors.get("readout/bias", 0 * shift))
+        return cls(scores, readout, shift)
+
+# %% ../../nbs/app/41_estimator.ipynb #6ec1a671
 class InvariantClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that does not lean on the shortcut named by `aux`.
 
@@ -60,8 +173,13 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
     method : "auto", or "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T" or
         "wMMD-reg-S".
     random_state : the seed.
-    class_prior : the class shares for which `predict_proba` is calibrated: "train", "uniform" or
-        one share for each class. By default they are those under which the most probable class is
+    estimator : a scikit-learn classifier or pipeline, to train in place of our own models.
+    encoder : for images or text, a timm or Hugging Face name, or a torch module.
+    finetune : whether to train the encoder too, for `epochs` at `learning_rate`.
+    image_size : the side that images are resized to; by default the encoder's own.
+    strength : from 0, as accurate as can be where the shortcut holds, to 1, invariant.
+    class_prior : the class shares for which `predict_proba` is calibrated: "train", "uniform", or
+        a list or dict of shares. By default they are those under which the most probable class is
         the prediction. `predict` serves the worst group, whatever is given here.
     verbose : whether to show progress bars.
 
@@ -69,8 +187,10 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
     ----------
     class_prior_ : the shares in use, in the order of `classes_`.
     candidates_ : every candidate's settings and held-out figures, and which was `chosen`.
+    tradeoff_ : held-out figures at each tenth of `strength`; None for other methods than "auto".
     invariant_ : whether the winner passed its test; None if there was none, or too few rows.
     notes_ : why it won, and anything else that its user should know.
+    featuriser_ : what turns the inputs into features.
     """
 
     __metadata_request__fit = {"aux": True}  # an estimator that needs aux always asks for it
@@ -80,94 +200,77 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         method: str = "auto",
         random_state: Any = 0,
         *,
+        estimator: Any = None,
+        encoder: Any = None,
+        finetune: Any = False,
+        epochs: int = SCHEDULE.epochs,
+        learning_rate: float | None = None,
+        image_size: int | None = None,
+        strength: float = 1.0,
         class_prior: Any = None,
         verbose: bool = False,
     ) -> None:
         self.method = method
         self.random_state = random_state
+        self.estimator = estimator
+        self.encoder = encoder
+        self.finetune = finetune
+        self.epochs = epochs
+        self.learning_rate = learning_rate
+        self.image_size = image_size
+        self.strength = strength
         self.class_prior = class_prior
         self.verbose = verbose
 
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         aux: Any = None,
-        validation: tuple | None = None,
+        validation: Any = None,
         units: Any = None,
         *,
         bins: int | None = None,
     ) -> Self:
-        """Fit to an array, tensor or data frame.
+        """Fit to an array or data frame, or with an encoder to texts, paths, images or a folder.
 
-        `aux` has one column or several, and may have gaps. `validation` is (X, y, aux); the paper's
-        methods choose on it, "dfr" trains on it alone, and the others pool it with the rest. Rows
-        with the same entry in `units`, such as a patient's, are held out together; it runs over
-        the rows of `X` and then those of `validation`. A continuous `aux` is cut into `bins`
-        quantile bins: four by default, and none for 0.
+        A folder `X/aux/label/file` needs no `y` or `aux`. `aux` has one column or several, and may
+        have gaps. `validation` is (X, y, aux); the paper's methods and a fine-tune choose on it,
+        "dfr" trains on it alone, and the others pool it with the rest. Rows with the same entry in
+        `units`, such as a patient's, are held out together; it runs over the rows of `X` and then
+        those of `validation`. A continuous `aux` is cut into `bins` quantile bins: four by
+        default, and none for 0.
         """
-        method = method_named(self.method)
-        if y is None:
-            raise ValueError(
-                "InvariantClassifier requires y to be passed, but the target y is None"
-            )
-        if validation is not None and len(validation) != 3:
-            raise ValueError("validation must be (X, y, aux)")
-        parts = [(X, y, aux), *([validation] if validation is not None else [])]
-        for part in parts:
-            _warn_of_indexes(
-                X=part[0], y=part[1], aux=part[2], units=units if len(parts) == 1 else None
-            )
-        xs = [self._features(part[0], reset=k == 0) for k, part in enumerate(parts)]
-        ys = [column_or_1d(_plain(part[1]), warn=True) for part in parts]
-        auxes = [
-            np.zeros(len(x), int) if aux is None else part[2]
-            for x, part in zip(xs, parts, strict=True)
-        ]
-        for x, labels, groups in zip(xs, ys, auxes, strict=True):
-            if groups is None or not len(x) == len(labels) == len(groups):
-                found = "no" if groups is None else len(groups)
-                raise ValueError(
-                    f"there are {len(x)} rows, {len(labels)} labels and {found} aux values"
-                )
-        y = np.concatenate(ys)
-        if pd.isna(y).any():
-            raise ValueError(f"y is missing (NaN) in {pd.isna(y).sum()} rows")
-        check_classification_targets(y)
-        aux, notes = _binned(_joined(auxes), bins)
-        rows, classes, names = labelled(torch.cat(xs), y, aux)
-        check_counts(rows, classes)
-        if rows.groups > 1:
-            check_overlap(rows, classes, names, "the training data")
-        set_aside = None if validation is None else torch.arange(len(rows)) >= len(xs[0])
-        del xs
+        method, parts = _checked_method(self), _parts(X, y, aux, validation, units)
+        for stale in ("_predictor", "n_features_in_", "feature_names_in_"):
+            vars(self).pop(stale, None)
+        self.featuriser_ = _featuriser_for(self, parts[0])
+        if isinstance(self.featuriser_, _Table):
+            validate_data(self, parts[0].X, skip_check_array=True)
+        inputs = [self._read(part.X, reset=part is parts[0]) for part in parts]
+        sizes = [part.shape[0] if hasattr(part, "shape") else len(part) for part in inputs]
+        training = _Training.of(parts, sizes, units, bins)
+        method, notes = training.suited(method)
+        prior = None if self.class_prior is None else _class_shares(self.class_prior, training)
 
-        if rows.groups == 1 and method.weighted:
-            method = METHODS["plain"]
-            notes.append("aux was not given or has one value, so no shortcut was removed.")
-        if missing := int((rows.aux < 0).sum()):
-            unused = method.subsampled or method.dro
-            role = (
-                "this method can't use them"
-                if unused
-                else "they count towards the label's loss alone"
+        generator = seeded(self.random_state)
+        with tempfile.TemporaryDirectory() as scratch:
+            rows, learners = _learners_for(self, inputs, training, method, Path(scratch))
+            field = _cross_fit(
+                learners, rows, method, generator, training.validation, training.unit, self.verbose
             )
-            notes.append(f"aux is missing in {missing:,} of {len(rows):,} rows; {role}.")
-        for note in notes:
-            warnings.warn(note, stacklevel=2)
-        if set_aside is not None and (method.paper_rule or method.validation_only):
-            check_overlap(rows[set_aside], classes, names, "the validation data")
-            check_overlap(rows[~set_aside], classes, names, "the training data")
-        unit = None if units is None else encode("units", units)[0]
-        if unit is not None and (len(unit) != len(rows) or (unit < 0).any()):
-            raise ValueError(
-                f"units must have an entry for each of the {len(rows)} rows, validation included"
-            )
-        self._prior(rows, None)  # a bad prior should fail before the search, not after
-        fit = search(
-            rows, method, seeded(self.random_state), set_aside, unit, best_device(), self.verbose
-        )
-        return self._adopt(replace(fit, notes=fit.notes + notes), rows, np.array(classes, y.dtype))
+            found = _winner(field, method, generator, self.strength)
+        scores, table = found.scores, found.selection.table
+        if isinstance(scores, _Tuned) and isinstance(self.featuriser_, _Encoder):
+            self.featuriser_, scores = self.featuriser_.tuned(scores.encoder), scores.heads
+            self.n_features_in_ = len(scores.centre)
+        prior = found.prior if prior is None else prior
+        self.classes_, self.class_prior_ = training.classes, prior.numpy()
+        self.candidates_ = table.assign(chosen=table.index == found.selection.winner)
+        self.invariant_, self.tradeoff_ = found.selection.invariant, found.tradeoff
+        self.notes_ = found.notes + notes
+        self._predictor = _Predictor(scores, found.readout, (prior / found.prior).log())
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The class of each row, at the threshold that serves the worst group."""
@@ -176,113 +279,89 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities of `classes_`, calibrated for `class_prior_`."""
-        return (self._logits(X) + self._prior_shift).softmax(1).numpy()
+        return (self._logits(X) + self._predictor.prior_shift).softmax(1).numpy()
 
     def save(self, path: str | PathLike) -> None:
         """Write the model to the folder `path`, for `wmmd.load`."""
         check_is_fitted(self)
-        seed, prior = self.random_state, self.class_prior
-        about = {
-            "parameters": {
-                "method": self.method,
-                "random_state": int(seed) if isinstance(seed, int | np.integer) else None,
-                "class_prior": prior
-                if isinstance(prior, str | None)
-                else self.class_prior_.tolist(),
-            },
-            "classes": self.classes_.tolist(),
-            "class_type": self.classes_.dtype.str,
-            "class_prior": self.class_prior_.tolist(),
-            "features": self.n_features_in_,
-            "feature_names": list(getattr(self, "feature_names_in_", [])),
-            "columns": [asdict(column) for column in self._columns] if self._columns else None,
-            "source": self._source,
-            "invariant": self.invariant_,
-            "notes": self.notes_,
-            "candidates": json.loads(
-                self.candidates_.to_json(orient="records", double_precision=15)
-            ),
-        }
-        tensors = {**self._scorer._asdict(), "prior_shift": self._prior_shift}
-        write_model(
-            Path(path), about, tensors | {f"encoder/{k}": v for k, v in self._encoder.items()}
-        )
+        if not isinstance(self._predictor.scores, Scorer | _Forest):
+            raise ValueError(
+                f"save writes no pickles, so it can't store the estimator {type(self.estimator).__name__}:"
+                " use pickle or joblib on the fitted InvariantClassifier"
+            )
+        about, tensors = self.featuriser_.state()
+        write_model(Path(path), _described(self) | about, self._predictor.tensors() | tensors)
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_scorer")
+        return hasattr(self, "_predictor")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        if isinstance(self.estimator, BaseEstimator) and self.encoder is None:
+            tags.input_tags = get_tags(self.estimator).input_tags
+        return tags
+
+    def _read(self, X: Any, reset: bool = False) -> Any:
+        return self.featuriser_.read(X, partial(validate_data, self, reset=reset))
 
     def _logits(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        return self._scorer(self._features(X, reset=False))
+        return self._predictor(self.featuriser_(self._read(X)))
 
-    def _features(self, X: Any, reset: bool) -> Tensor:
-        if reset:
-            self._columns: list[Column] | None = None
-            if isinstance(X, pd.DataFrame) and X.size:
-                validate_data(self, X, skip_check_array=True)
-                self._columns = [Column.learn(str(name), cells) for name, cells in X.items()]
-        if self._columns and not (
-            isinstance(X, pd.DataFrame) and hasattr(self, "feature_names_in_")
-        ):
-            X = pd.DataFrame(
-                validate_data(self, _plain(X), reset=False, dtype=None, ensure_all_finite=False)
-            )
-            X.columns = [column.name for column in self._columns]
-        if self._columns:
-            return featurise(self._columns, X)
-        array = validate_data(self, _plain(X), reset=reset, dtype=[np.float32, np.float64])
-        return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+# %% ../../nbs/app/41_estimator.ipynb #6b80e997
+def _described(model: InvariantClassifier) -> dict[str, Any]:
+    def records(table: pd.DataFrame) -> list[dict]:
+        return json.loads(table.to_json(orient="records", double_precision=15))
 
-    def _prior(self, rows: Rows, default: Tensor | None) -> Any:
-        if self.class_prior is None:
-            return default
-        named = {"train": rows.y.bincount().numpy(), "uniform": np.ones(rows.classes)}
-        given = (
-            named.get(self.class_prior, [])
-            if isinstance(self.class_prior, str)
-            else self.class_prior
-        )
-        shares = torch.tensor(np.asarray(given, float))
-        if shares.shape != (rows.classes,) or not ((shares > 0) & shares.isfinite()).all():
-            raise ValueError(
-                f"class_prior must be 'train', 'uniform' or {rows.classes} positive shares, not {self.class_prior!r}"
-            )
-        return shares / shares.sum()
+    seed, prior = model.random_state, model.class_prior
+    return {
+        "parameters": {
+            "method": model.method,
+            "random_state": int(seed) if isinstance(seed, int | np.integer) else None,
+            "finetune": bool(model.finetune),
+            "epochs": int(model.epochs),
+            "learning_rate": model.learning_rate and float(model.learning_rate),
+            "strength": float(model.strength),
+            "class_prior": prior if isinstance(prior, str | None) else model.class_prior_.tolist(),
+        },
+        "classes": model.classes_.tolist(),
+        "class_type": model.classes_.dtype.str,
+        "class_prior": model.class_prior_.tolist(),
+        "features": model.n_features_in_,
+        "feature_names": list(getattr(model, "feature_names_in_", [])),
+        "columns": None,
+        "source": None,
+        "invariant": model.invariant_,
+        "notes": model.notes_,
+        "candidates": records(model.candidates_),
+        "tradeoff": None if model.tradeoff_ is None else records(model.tradeoff_),
+    }
 
-    def _adopt(self, fit: Fit, rows: Rows, classes: np.ndarray) -> Self:
-        """Take a search's outcome as this estimator's learned state."""
-        prior, table = self._prior(rows, fit.prior), fit.selection.table
-        self.classes_, self.class_prior_ = classes, prior.numpy()
-        self.candidates_ = table.assign(chosen=table.index == fit.selection.winner)
-        self.invariant_, self.notes_ = fit.selection.invariant, fit.notes
-        self._scorer, self._prior_shift = fit.scorer, (prior / fit.prior).log()
-        # `wmmd fit` records here how an image or text column becomes features.
-        self._source: dict[str, Any] | None = None
-        self._encoder: dict[str, Tensor] = {}
-        return self
+# %% ../../nbs/app/41_estimator.ipynb #9b9b6785
+def load(path: str | PathLike, *, encoder: nn.Module | None = None) -> InvariantClassifier:
+    """Read a model that `InvariantClassifier.save` or `wmmd fit` wrote to the folder `path`.
 
-# %% ../../nbs/app/41_estimator.ipynb #8efa0892
-def load(path: str | PathLike) -> InvariantClassifier:
-    """Read a model that `InvariantClassifier.save` or `wmmd fit` wrote to the folder `path`."""
+    If its encoder was a module, `encoder` is one of the same build; a copy gets the saved weights.
+    """
     try:
         about, tensors = read_model(Path(path))
-        model = InvariantClassifier(**about["parameters"])
+        model, source = InvariantClassifier(**about["parameters"]), about["source"]
         model.classes_ = np.array(about["classes"], about["class_type"])
         model.class_prior_, model.n_features_in_ = np.array(about["class_prior"]), about["features"]
         model.candidates_ = pd.DataFrame(about["candidates"])
-        model.invariant_, model.notes_, model._source = (
-            about["invariant"],
-            about["notes"],
-            about["source"],
-        )
-        model._columns = about["columns"] and [Column(**column) for column in about["columns"]]
-        model._scorer = Scorer(*(tensors[name] for name in Scorer._fields))
-        model._prior_shift = tensors["prior_shift"]
+        model.tradeoff_ = pd.DataFrame(about["tradeoff"]) if about.get("tradeoff") else None
+        model.invariant_, model.notes_ = about["invariant"], about["notes"]
+        model.featuriser_, model._predictor = _Array(), _Predictor.from_tensors(tensors)
         if about["feature_names"]:
             model.feature_names_in_ = np.array(about["feature_names"], object)
+        if about["columns"]:
+            columns = [Column(**column) for column in about["columns"]]
+            model.featuriser_ = _Table(columns, named=bool(about["feature_names"]))
+        if source:
+            model.featuriser_ = _stored_encoder(source, tensors, encoder)
+            model.set_params(encoder=model.featuriser_.source, image_size=source.get("size"))
     except (KeyError, TypeError) as error:
         raise DamagedFile(f"{Path(path) / 'model.json'} is damaged: {error!r}") from error
-    model._encoder = {
-        k.removeprefix("encoder/"): v for k, v in tensors.items() if k.startswith("encoder/")
-    }
+    if encoder is not None and model.encoder is not encoder:
+        raise ValueError(f"the model in {path} was not fitted with a module, and takes no encoder")
     return model

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Request', 'fit_table']
 
-# %% ../../nbs/app/46_fit.ipynb #2b4fb3b2
+# %% ../../nbs/app/46_fit.ipynb #dc209a4b
 import logging
 import shutil
 from dataclasses import dataclass, replace
@@ -16,29 +16,29 @@ import numpy as np
 import pandas as pd
 import torch
 from PIL import Image, ImageOps
+from sklearn.utils import _safe_indexing  # documented, in spite of its name
 from torch import Tensor
 
+from .arguments import _class_shares, _Part, _Training
 from .audit import audit
 from .carriers import _carriers
-from .estimator import InvariantClassifier
-from .finetune import SCHEDULE, embed, finetune
+from .estimator import InvariantClassifier, _checked_method
+from .finetune import SCHEDULE, _Tuning
 from .inputs import Labelled, assign_splits, feature_frame
 from .report import Report, write_report
-from .wording import _Roles
-from ..data.backbones import load_backbone, to_pixels
-from ..data.features import default_cache, image_features
+from .unseen import _at_unseen_sites
+from .wording import _listed, _Roles
+from ..data.encoders import _Encoder, _Images, _Texts
 from ..data.images import read_image
-from ..data.sentences import DEFAULT_ENCODER, SentenceEncoder
+from ..data.sentences import DEFAULT_ENCODER
 from ..data.tables import find_column
 from ..data.text import fold
 from ..data.values import paths
-from ..device import best_device
 from ..jobs import exclusive
 from ..method.many_groups import _usual_sides
-from ..method.search import method_named
-from ..method.weights import check_overlap, deal, seeded
+from ..method.methods import method_named
 
-# %% ../../nbs/app/46_fit.ipynb #b691ee14
+# %% ../../nbs/app/46_fit.ipynb #cf02d5df
 @dataclass(frozen=True)
 class Request:
     """The arguments of `wmmd fit`."""
@@ -62,12 +62,21 @@ class Request:
     seed: int = 0
     progress: bool = False
     bins: int | None = None
+    strength: float = 1.0
+    class_prior: Any = None
+    leave_one_out: bool = False
 
     def __post_init__(self) -> None:
-        method_named(self.method)
+        _checked_method(InvariantClassifier(self.method, strength=self.strength))
+        raw = self.image or self.text or Path(self.table).is_dir()
         for given, needed, message in (
-            (self.finetune or self.size, self.image, "--finetune and --size need --image"),
-            (self.backbone, self.image or self.text, "--backbone needs --image or --text"),
+            (
+                self.finetune or self.size,
+                raw,
+                "--finetune and --size need --image, --text or a folder",
+            ),
+            (self.size, not self.text, "--size is for images, not for --text"),
+            (self.backbone, raw, "--backbone needs --image or --text"),
             (self.scheduler, self.finetune, "--scheduler needs --finetune"),
             (self.image, not self.text, "give --image or --text, not both"),
         ):
@@ -80,98 +89,106 @@ class Request:
             name for name in (self.image, self.text, self.split, self.group, *self.ignore) if name
         ]
 
-# %% ../../nbs/app/46_fit.ipynb #bcb0527f
-def _inputs(request: Request, data: Labelled) -> tuple[Any, dict[str, Any] | None, list[str]]:
-    """The features of every row, their source, and notes."""
+# %% ../../nbs/app/46_fit.ipynb #1758bfa4
+@dataclass(frozen=True)
+class _Inputs:
+    """Every row's features and, if an encoder made them, what it made them from."""
+
+    features: Any
+    notes: list[str]
+    encoder: _Encoder | None = None
+    raw: list | None = None
+
+
+def _inputs(request: Request, table: pd.DataFrame) -> _Inputs:
+    if not (request.image or request.text):
+        taken = [request.label, *request.aux, *request.other_columns]
+        return _Inputs(*feature_frame(table, taken, request.decimal))
+    column = find_column(table, str(request.image or request.text))
+    encoder: _Encoder
     if request.image:
-        column = find_column(data.table, request.image)
-        backbone = load_backbone(
-            request.backbone or "resnet50.a1_in1k", request.size, best_device()
-        )
-        x = image_features(
-            paths(data.table[column], request.table), backbone, default_cache(), request.progress
-        )
-        source = {
-            "kind": "image",
-            "backbone": backbone.name,
-            "size": backbone.size,
-            "fingerprint": backbone.fingerprint,
-        }
-    elif request.text:
-        column, name = find_column(data.table, request.text), request.backbone or DEFAULT_ENCODER
-        encoder = SentenceEncoder(name)
-        x = encoder(data.table[column].tolist(), request.progress)
-        source = {"kind": "text", "backbone": name, "fingerprint": encoder.fingerprint}
+        name, raw = request.backbone or "resnet50.a1_in1k", paths(table[column], request.table)
+        encoder = _Images(name, column, progress=request.progress, size=request.size)
     else:
-        frame, notes = feature_frame(
-            data.table, [request.label, *request.aux, *request.other_columns], request.decimal
-        )
-        return frame, None, notes
-    return (
-        x.numpy(),
-        source | {"column": column},
-        [f"The only input is column {column!r}, through {source['backbone']}."],
-    )
+        name, raw = request.backbone or DEFAULT_ENCODER, table[column].tolist()
+        encoder = _Texts(name, column, progress=request.progress)
+    note = f"The only input is column {column!r}, through {name}."
+    return _Inputs(encoder(raw).numpy(), [note], encoder, raw)
 
-# %% ../../nbs/app/46_fit.ipynb #6fcf4608
-def _fit_head(
-    method: str, x: Any, data: Labelled, part: np.ndarray, unit: Tensor | None, request: Request
-) -> InvariantClassifier:
-    y, aux = data._named()
-    aux.index = getattr(x, "index", aux.index)
-    training, held = ((x[part == k], y[part == k], aux[part == k]) for k in (0, 1))
-    units = None if unit is None else torch.cat([unit[part == 0], unit[part == 1]])
-    model = InvariantClassifier(method, request.seed, verbose=request.progress)
-    return model.fit(*training, validation=held if (part == 1).any() else None, units=units)
+# %% ../../nbs/app/46_fit.ipynb #cd175528
+_TRAINING, _VALIDATION, _TEST = range(3)
 
 
-def _fine_tune(
-    source: dict[str, Any], data: Labelled, part: np.ndarray, unit: Tensor | None, request: Request
-) -> tuple[InvariantClassifier, np.ndarray]:
-    """The classifier, which carries its encoder's weights, and the test rows' new features."""
-    backbone = load_backbone(source["backbone"], source["size"])
-    files = paths(data.table[source["column"]], request.table)
-    rows = replace(
-        data.rows, x=torch.cat([to_pixels([read_image(file)], backbone.size) for file in files])
+def _models(request: Request, encoder: _Encoder | None) -> dict[str, InvariantClassifier]:
+    """The baselines and, last, the model that was asked for."""
+    shared = {"random_state": request.seed, "encoder": encoder, "verbose": request.progress}
+    models = {
+        f"{name} (frozen)" if request.finetune else name: InvariantClassifier(name, **shared)
+        for name in ("plain", "reweighted")
+        if request.finetune or name != request.method.lower()
+    }
+    models[request.method] = InvariantClassifier(
+        request.method,
+        finetune=request.finetune and _Tuning(request.out / "jobs", request.scheduler),
+        epochs=request.epochs,
+        strength=request.strength,
+        class_prior=request.class_prior,
+        **shared,
     )
-    if not (part == 1).any():
-        part = np.where(
-            (part == 0) & (deal(rows.cell, 4, seeded(request.seed), unit) == 0).numpy(), 1, part
-        )
-    for k, name in enumerate(("the training data", "the validation data")):
-        check_overlap(data.rows[part == k], data.classes, data.groups, name)
-    encoder, fit = finetune(
-        backbone.encoder,
-        rows[part == 0],
-        rows[part == 1],
-        method_named(request.method),
-        request.out / "jobs",
-        schedule=replace(SCHEDULE, epochs=request.epochs),
-        seed=request.seed,
-        scheduler=request.scheduler,
-        progress=request.progress,
-        unit=None if unit is None else unit[part == 1],
-    )
-    model = InvariantClassifier(request.method, request.seed)
-    model._adopt(fit, data.rows[part < 2], np.array(data.classes, object))
-    model._columns, model.n_features_in_, model._encoder = (
-        None,
-        len(fit.scorer.centre),
-        encoder.state_dict(),
-    )
-    return model, embed(encoder, rows.x[part == 2]).numpy()
+    return models
 
-# %% ../../nbs/app/46_fit.ipynb #ff80fe5a
+
+def _tested(
+    model: InvariantClassifier, inputs: _Inputs, data: Labelled, part: Any, unit: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Fit the model, and give its probabilities and its predictions for the test rows."""
+    x, (y, aux) = inputs.raw if model.finetune else inputs.features, data._named()
+    training, held, test = (np.flatnonzero(part == k) for k in (_TRAINING, _VALIDATION, _TEST))
+    if absent := sorted(set(data.classes) - set(y[np.r_[training, held]])):
+        raise ValueError(f"no training row has the label {absent[0]!r}")
+
+    def rows_at(index: np.ndarray) -> tuple:
+        return _safe_indexing(x, index), y[index], aux.array[index]
+
+    units = None if unit is None else unit[np.r_[training, held]]
+    model.fit(*rows_at(training), rows_at(held) if len(held) else None, units)
+    x_test, order = _safe_indexing(x, test), pd.Index(model.classes_).get_indexer(data.classes)
+    predicted = pd.Index(data.classes).get_indexer(model.predict(x_test))
+    return torch.from_numpy(model.predict_proba(x_test)[:, order]), torch.from_numpy(predicted)
+
+# %% ../../nbs/app/46_fit.ipynb #536b1e0c
+def _check_training(request: Request, data: Labelled, part: np.ndarray) -> list[str]:
+    """Refuse training rows that the model can't use, and note any new site among the test rows."""
+    (y, aux), used = data._named(), part != _TEST
+    training = _Training.of([_Part(None, y[used], aux[used])], [int(used.sum())], None, 0)
+    training.suited(method_named(request.method))
+    if request.class_prior is not None:
+        _class_shares(request.class_prior, training)
+    new = [name for name in data.groups if name not in training.groups]
+    caution = "Invariance to the known ones need not help there."
+    return [f"Training has no rows from {_listed(new)}. {caution}"] if new else []
+
+
+def _unseen(request: Request, inputs: _Inputs, data: Labelled, unit: Tensor | None) -> pd.DataFrame:
+    models = _models(request, inputs.encoder)
+
+    def attempt(name: str, training: Tensor, unseen: Tensor) -> tuple[Tensor, Tensor]:
+        part = np.select([training.numpy(), unseen.numpy()], [_TRAINING, _TEST], -1)
+        return _tested(models[name], inputs, data, part, unit)
+
+    return _at_unseen_sites(attempt, list(models), data.rows, data.groups, unit)
+
+# %% ../../nbs/app/46_fit.ipynb #80ccb632
 def _worst_mistakes(
-    scores: Tensor, test: np.ndarray, data: Labelled, request: Request
+    scores: Tensor, predicted: Tensor, test: np.ndarray, data: Labelled, request: Request
 ) -> list[tuple[Image.Image, str]]:
     rows, mistakes = data.rows[test], []
     cells = data.table[find_column(data.table, str(request.image))].iloc[test]
-    wrong = (scores.argmax(1) != rows.y).nonzero()[:, 0]
+    wrong = (predicted != rows.y).nonzero()[:, 0]
     for k in wrong[scores[wrong, rows.y[wrong]].argsort()[:10]].tolist():
         picture = ImageOps.contain(read_image(paths(cells.iloc[[k]], request.table)[0]), (160, 160))
         group = data.groups[rows.aux[k]] if rows.aux[k] >= 0 else "unknown"
-        guess = f"{data.classes[scores[k].argmax()]} (p = {scores[k].max():.2f})"
+        guess = f"{data.classes[predicted[k]]} (p = {scores[k, predicted[k]]:.2f})"
         mistakes.append(
             (
                 picture,
@@ -184,10 +201,9 @@ def _worst_mistakes(
 def _shown(candidates: pd.DataFrame) -> pd.DataFrame:
     """The columns of the candidates' table that a reader needs."""
     table = candidates.assign(on=candidates["on"].where(candidates["alpha"] > 0))
-    wanted = "hidden|l2|alpha|on|loss|auroc|mmd.*|pvalue|effect_size|collapsed|failure|chosen"
-    return table.filter(regex=f"^({wanted}{'|sigma' if 'mmd' in table else ''})$").dropna(
-        axis=1, how="all"
-    )
+    settings = "model|leaves|rounds|weighted|offsets|l2|alpha|on" + "|sigma" * ("mmd" in table)
+    figures = "loss|auroc|worst_shift|mmd.*|pvalue|effect_size|collapsed|outdone|failure|chosen"
+    return table.filter(regex=f"^({settings}|{figures})$").dropna(axis=1, how="all")
 
 # %% ../../nbs/app/46_fit.ipynb #70b45f15
 def _roles(request: Request, data: Labelled) -> _Roles:
@@ -198,73 +214,76 @@ def _roles(request: Request, data: Labelled) -> _Roles:
     roles = _Roles(label, " × ".join(aux), positive=positive)
     return roles.counting(find_column(data.table, request.group)) if request.group else roles
 
-# %% ../../nbs/app/46_fit.ipynb #c85bb32d
+# %% ../../nbs/app/46_fit.ipynb #a5d07881
+def _report(
+    request: Request, inputs: _Inputs, data: Labelled, part: np.ndarray, unit: Tensor | None
+) -> tuple[InvariantClassifier, Report]:
+    """The chosen model, and its report, with every model audited on the test rows."""
+    test, roles = np.flatnonzero(part == _TEST), _roles(request, data)
+    usual, names = _usual_sides(data.rows[part == _TRAINING]), (data.classes, data.groups)
+    units, audits, notes = None if unit is None else unit[test], {}, []
+    for name, model in _models(request, inputs.encoder).items():
+        logging.getLogger("wmmd").info("training %s", name)
+        try:
+            scores, predicted = _tested(model, inputs, data, part, unit)
+        except ValueError as error:
+            if name == request.method:
+                raise
+            notes.append(f"There is no {name} baseline: {error}")
+            continue
+        audits[name] = audit(
+            scores, predicted, data.rows[test], usual, names, request.seed, unit=units, roles=roles
+        )
+    shares = (f"{p:.0%} for {c}" for c, p in zip(model.classes_, model.class_prior_, strict=True))
+    notes += [
+        "The scores are those of the test rows, on which nothing was trained or chosen.",
+        f"Probabilities are calibrated for class shares of {', '.join(shares)}.",
+    ]
+    return model, Report(
+        f"Predicting {request.label} without {' × '.join(request.aux)}: {request.table.name}",
+        audits,
+        notes,
+        _shown(model.candidates_),
+        model.notes_,
+        _worst_mistakes(scores, predicted, test, data, request) if request.image else [],
+        tradeoff=model.tradeoff_,
+        strength=request.strength,
+    )
+
+# %% ../../nbs/app/46_fit.ipynb #a26c1f11
 def fit_table(request: Request) -> Report:
     """Train, test, and write the model, `report.html` and `metrics.json` to `request.out`."""
-    log = logging.getLogger("wmmd")
+    others, bins, decimal = request.other_columns, request.bins, request.decimal
     data = Labelled.read(
-        request.table,
-        request.label,
-        request.aux,
-        request.other_columns,
-        bins=request.bins,
-        decimal=request.decimal,
+        request.table, request.label, request.aux, others, bins=bins, decimal=decimal
     )
-    part, unit, split_notes = assign_splits(data, request.split, request.group, request.seed)
-    check_overlap(data.rows[part < 2], data.classes, data.groups, "the training data")
+    if request.table.is_dir() and not (request.image or request.text):
+        request = (
+            replace(request, text="text")
+            if "text" in data.table
+            else replace(request, image="file")
+        )
+    part, unit, notes = assign_splits(data, request.split, request.group, request.seed)
+    notes += _check_training(request, data, part)
     with exclusive(request.out):
-        x, source, input_notes = _inputs(request, data)
-        notes = [*split_notes, *input_notes, *data.notes]
-        log.info("\n".join(notes))
-        roles, carriers = _roles(request, data), None
-        if source is None:
-            carriers = _carriers(x, data.rows[part < 2], data.groups)
-            data = replace(
-                data, table=pd.DataFrame()
-            )  # the text of a large table outweighs its numbers
-        test, usual, audits = np.flatnonzero(part == 2), _usual_sides(data.rows[part == 0]), {}
-        baselines = [
-            name
-            for name in ("plain", "reweighted")
-            if request.finetune or name != request.method.lower()
-        ]
-        for number, method in enumerate([*baselines, request.method]):
-            name = f"{method} (frozen)" if request.finetune and number < len(baselines) else method
-            log.info("training %s", name)
-            if request.finetune and source and number == len(baselines):
-                model, x_test = _fine_tune(source, data, part, unit, request)
-            else:
-                model, x_test = _fit_head(method, x, data, part, unit, request), x[part == 2]
-            order = [list(model.classes_).index(label) for label in data.classes]
-            scores = torch.from_numpy(model.predict_proba(x_test)[:, order])
-            audits[name] = audit(
-                scores,
-                scores.argmax(1),
-                data.rows[test],
-                usual,
-                (data.classes, data.groups),
-                request.seed,
-                unit=None if unit is None else unit[test],
-                roles=roles,
-            )
-
-        model._source = source
-        shares = ", ".join(
-            f"{p:.0%} for {c}" for c, p in zip(model.classes_, model.class_prior_, strict=True)
-        )
-        report = Report(
-            f"Predicting {request.label} without {' × '.join(request.aux)}: {request.table.name}",
-            audits,
-            [
-                *notes,
-                "The scores are those of the test rows, on which nothing was trained or chosen.",
-                f"Probabilities are calibrated for class shares of {shares}.",
-            ],
-            _shown(model.candidates_),
-            model.notes_,
-            _worst_mistakes(scores, test, data, request) if request.image else [],
-            carriers,
-        )
+        inputs, carriers, unseen = _inputs(request, data.table), None, None
+        notes += [*inputs.notes, *data.notes]
+        logging.getLogger("wmmd").info("\n".join(notes))
+        if inputs.encoder is None:
+            carriers = _carriers(inputs.features, data.rows[part != _TEST], data.groups)
+            # The text of a large table outweighs its numbers, and only its header is still needed.
+            data = replace(data, table=pd.DataFrame(columns=list(data.table)))
+        model, report = _report(request, inputs, data, part, unit)
+        notes += report.notes
+        if request.leave_one_out:
+            unseen = _unseen(request, inputs, data, unit)
+            failed = unseen[unseen["note"] != ""].itertuples()
+            notes += [f"Without {r.unseen}, there is no {r.model} model: {r.note}" for r in failed]
+            if len(data.groups) == 2:
+                notes.append(
+                    "Leaving one of two groups out leaves one, so every such model is plain."
+                )
+        report = replace(report, notes=notes, carriers=carriers, unseen=unseen)
         write_report(report, request.out)
         model.save(request.out)
         if request.finetune:

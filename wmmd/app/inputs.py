@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Labelled', 'assign_splits', 'feature_frame']
 
-# %% ../../nbs/app/45_inputs.ipynb #88e4b58b
+# %% ../../nbs/app/45_inputs.ipynb #2020e463
 import re
 import warnings
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..data.tables import find_column, read_table
+from ..data.folders import _table_at
+from ..data.tables import find_column
 from ..data.text import fold
 from ..data.values import decimal_mark, labels, numbers, splits
 from ..method.groups import _MOST_LEVELS, _binned, _is_measurement
@@ -46,7 +47,7 @@ def _aux_groups(
     groups = [cut[name] if name in cut else labels(table[name], is_aux=True) for name in columns]
     return pd.concat(groups, axis=1), notes
 
-# %% ../../nbs/app/45_inputs.ipynb #73af2632
+# %% ../../nbs/app/45_inputs.ipynb #50b8cd1f
 @dataclass(frozen=True)
 class Labelled:
     """A table, and the labels of its rows. `rows.x` is each row's position."""
@@ -70,7 +71,7 @@ class Labelled:
     ) -> "Labelled":
         """Read the table, and check that the `others` are columns of it too."""
         named = [label, *aux, *others]
-        table = read_table(path, named)
+        table = _table_at(path, named, labelled=True)
         columns = [find_column(table, name) for name in named]
         if repeated := [name for name in columns if columns.count(name) > 1]:
             raise ValueError(f"column {repeated[0]!r} is given two roles")

@@ -98,7 +98,7 @@ _CARD = """<div class="tex2jax_ignore mathjax_ignore">{{ verdict(found) }}{{ tab
 Shifts are in standard deviations, against the other groups; brackets hold 95% intervals.
 {{ found.notes | reject("in", found._details.cautions) | join(" ") }}</small></p></div>"""
 
-# %% ../../nbs/app/44b_page.ipynb #435a80dd
+# %% ../../nbs/app/44b_page.ipynb #f53a6972
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -107,6 +107,7 @@ _PAGE = """<!doctype html>
 <style>
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
 body { overflow-wrap: break-word } h1 { font-size: 1.4rem } h2 { font-size: 1.15rem; margin-top: 2rem }
+h3 { font-size: 1rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .95rem }
 th, td { padding: .2rem .7rem; text-align: left; border-bottom: 1px solid #ddd }
 .chosen { font-weight: bold; background: #e8f1f8 } img { max-width: 100% }
@@ -150,6 +151,16 @@ The rows are reweighted so that the link is reversed on the left (0.1) and stron
 Scores that ignore {{ roles.aux }} give a flat line.</p>{% endif %}
 <p class="help">{{ found._details.curve }}</p>
 {% if overview is defined %}{{ table(overview) }}{% endif %}
+{% if tradeoff is defined and tradeoff %}<h2>What invariance costs</h2>
+<img src="{{ tradeoff | inline }}" alt="AUROC and worst-group accuracy at each strength from 0 to 1">
+<p class="help">At strength 0 the model uses {{ roles.aux }} as far as that helped in training, and at 1 it
+aims not to use it at all. The dashed line is this model. These figures are from held-out training rows, so a
+strength that you pick here, and set with <code>--strength</code>, has not seen the test rows.</p>{% endif %}
+{% if unseen is defined and unseen %}<h2>At a {{ roles.aux }} that training never saw</h2>
+<p class="help">Each is left out in turn, and every model is trained again on the others. Ignoring how the known
+ones differ need not help at a new one. Balanced accuracy is the mean over {{ roles.label }} of the share
+classed rightly.</p>
+{% for measure, frame in unseen.items() %}<h3>{{ measure }}</h3>{{ table(frame) }}{% endfor %}{% endif %}
 {% if carriers is defined and carriers is not none %}<h2>Which columns carry {{ roles.aux }}</h2>
 {% if carriers | length %}{{ table(carriers) }}{% else %}<p>No one column differs clearly between the groups.</p>
 {% endif %}<p class="help">The share of a column's variation that {{ roles.aux }} explains among training rows

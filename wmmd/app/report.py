@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Report', 'write_report']
 
-# %% ../../nbs/app/44_report.ipynb #b6b25a04
+# %% ../../nbs/app/44_report.ipynb #db9003f8
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,8 +17,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from .audit import Audit
-from .charts import _curve_chart
+from .charts import _curve_chart, _tradeoff_chart
 from .page import _page
+from .unseen import _side_by_side
 from ..files import atomic, write_json
 
 # %% ../../nbs/app/44_report.ipynb #e29fcad8
@@ -29,7 +30,7 @@ def _typical_shift(found: Audit) -> float:
     noise = cells["error"].clip(lower=1e-6) ** 2
     return max(0, np.average(cells["shift"] ** 2 - noise, weights=1 / noise)) ** 0.5
 
-# %% ../../nbs/app/44_report.ipynb #b462d5a4
+# %% ../../nbs/app/44_report.ipynb #7e4dde52
 _AUROC_LEAD, _ACCURACY_LEAD = 0.005, 0.01  # a smaller lead is not worth a sentence
 
 
@@ -68,6 +69,8 @@ def _comparison(audits: dict[str, Audit]) -> list[str]:
             leads.append(
                 f"its lowest AUROC under shift is {other.curve.min():.3f} against {ours.curve.min():.3f}"
             )
+        elif ours.curve.isna().all() and other.auroc > ours.auroc + _AUROC_LEAD:
+            leads.append(f"its AUROC is {other.auroc:.3f} against {ours.auroc:.3f}")
         # A baseline that surely fails a small group has not done better, whatever its large ones do.
         lowest = min(other.worst_group_accuracy, np.nanmin(other.cells.get("accuracy_high", 1)))
         if lowest > ours.worst_group_accuracy + _ACCURACY_LEAD:
@@ -78,7 +81,7 @@ def _comparison(audits: dict[str, Audit]) -> list[str]:
             said.append(f"The {name} baseline did better on these rows: {', and '.join(leads)}.")
     return said
 
-# %% ../../nbs/app/44_report.ipynb #29f0e4ad
+# %% ../../nbs/app/44_report.ipynb #83bcfd29
 @dataclass(frozen=True)
 class Report:
     """What a fit or an audit found. The last of `audits` is the model in question."""
@@ -90,6 +93,9 @@ class Report:
     choice: Sequence[str] = ()
     mistakes: list[tuple[Image.Image, str]] = field(default_factory=list)
     carriers: pd.DataFrame | None = None  # the columns that give the aux away
+    tradeoff: pd.DataFrame | None = None  # held-out figures at each strength
+    strength: float = 1.0
+    unseen: pd.DataFrame | None = None  # figures at each site, trained without it
 
     @property
     def subject(self) -> Audit:
@@ -113,7 +119,13 @@ class Report:
     def plot(self, trained_at: float | None = None) -> Figure:
         return _curve_chart(self.audits, trained_at)
 
-# %% ../../nbs/app/44_report.ipynb #a4aa0f7f
+    def _unseen_tables(self) -> dict[str, pd.DataFrame]:
+        if self.unseen is None:
+            return {}
+        measures = {"AUROC": "auroc", "Balanced accuracy": "balanced_accuracy"}
+        return {title: _side_by_side(self.unseen, column) for title, column in measures.items()}
+
+# %% ../../nbs/app/44_report.ipynb #0bfcd07b
 def write_report(report: Report, folder: Path) -> None:
     """Write `report.html` and `metrics.json`, in which a figure that has no value is null."""
     candidates, carriers, chosen = report.candidates, report.carriers, None
@@ -134,18 +146,29 @@ def write_report(report: Report, folder: Path) -> None:
         comparison=comparison,
         overview=overview,
         carriers=carriers,
+        tradeoff=report.tradeoff is not None and _tradeoff_chart(report.tradeoff, report.strength),
+        unseen=report._unseen_tables(),
         mistakes=report.mistakes,
         candidates=candidates,
         chosen=chosen,
         choice=report.choice,
     )
+    tables = {
+        "carriers": report.carriers,
+        "candidates": report.candidates,
+        "tradeoff": report.tradeoff,
+        "leave_one_out": report.unseen,
+    }
     metrics = {
         "verdict": report.subject.verdict,
         "summary": report.subject.summary,
         "comparison": comparison,
         "models": {name: found.as_json() for name, found in report.audits.items()},
-        "carriers": [] if report.carriers is None else report.carriers.to_dict("records"),
-        "candidates": [] if report.candidates is None else report.candidates.to_dict("records"),
+        **{
+            name: [] if table is None else table.to_dict("records")
+            for name, table in tables.items()
+        },
+        "strength": report.strength,
         "notes": [*report.choice, *report.notes],
     }
     strict = json.loads(json.dumps(metrics), parse_constant=lambda _: None)

@@ -5,71 +5,74 @@
 # %% auto #0
 __all__ = ['predict_table', 'audit_table']
 
-# %% ../../nbs/app/47_scores.ipynb #11c3c7a7
+# %% ../../nbs/app/47_scores.ipynb #0a4fa458
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from .any_scores import audit
-from .estimator import InvariantClassifier, load
+from .estimator import load
 from .findings import _TOLERANCE
 from .inputs import Labelled, _units
 from .report import Report
-from ..data.backbones import load_backbone
-from ..data.features import default_cache, image_features
-from ..data.sentences import SentenceEncoder
+from ..data.encoders import _Encoder
+from ..data.featurisers import _Table
+from ..data.folders import _table_at
 from ..data.tables import find_column, read_table
 from ..data.text import fold
 from ..data.values import decimal_mark, numbers, paths
-from ..device import best_device
 
-# %% ../../nbs/app/47_scores.ipynb #5fc1f45a
-def _encoded(
-    model: InvariantClassifier, source: dict[str, Any], cells: pd.Series, path: Path, progress: bool
-) -> np.ndarray:
-    """An image or text column as the features that the model was trained on."""
+# %% ../../nbs/app/47_scores.ipynb #499973b3
+def _through_encoder(encoder: _Encoder, path: Path, column: str | None) -> tuple[pd.DataFrame, Any]:
+    """The table or the folder's listing, and the features of its images or texts."""
+    in_folders = "text" if encoder.kind == "text" else "file"
+    column = in_folders if path.is_dir() else column or encoder.column or in_folders
+    table = _table_at(path, [column], labelled=False)
+    if path.is_dir() and ("text" in table) != (encoder.kind == "text"):
+        raise ValueError(f"this model takes {encoder.kind}s, and {path} holds none")
+    cells = table[find_column(table, column)]
+    return table, encoder(cells.tolist() if encoder.kind == "text" else paths(cells, path)).numpy()
 
-    def check(fingerprint: str) -> None:
-        if fingerprint != source["fingerprint"]:
-            raise ValueError(
-                f"the weights of {source['backbone']} are not those that the model was trained on"
-            )
 
-    if source["kind"] == "text":
-        encoder = SentenceEncoder(source["backbone"])
-        check(encoder.fingerprint)
-        return encoder(cells.tolist(), progress).numpy()
-    backbone = load_backbone(source["backbone"], source["size"], best_device(), model._encoder)
-    if not model._encoder:
-        check(backbone.fingerprint)
-    return image_features(paths(cells, path), backbone, default_cache(), progress).numpy()
+def _as_in_training(
+    featuriser: _Table, path: Path, decimal: str | None
+) -> tuple[pd.DataFrame, Any]:
+    """The table, and the model's columns of it as numbers or text."""
+    table, x = read_table(path, [column.name for column in featuriser.columns]), {}
+    decimal = decimal or decimal_mark(table)
+    for column in featuriser.columns:
+        cells = table[find_column(table, column.name)]
+        x[column.name] = cells if column.categories else numbers(cells, decimal, required=True)
+    return table, pd.DataFrame(x)
 
-# %% ../../nbs/app/47_scores.ipynb #d8f2f3e4
+# %% ../../nbs/app/47_scores.ipynb #eb69072c
 def predict_table(
-    folder: Path, path: Path, decimal: str | None = None, progress: bool = False
+    folder: Path,
+    path: Path,
+    decimal: str | None = None,
+    progress: bool = False,
+    *,
+    column: str | None = None,
 ) -> pd.DataFrame:
-    """The table's rows in order, with `prediction` and a `p_<class>` for each class."""
-    model, x = load(folder), None
-    source, columns = model._source, model._columns or []
-    if not (source or columns):
+    """The rows of a table or folder in order, with `prediction` and a `p_<class>` for each class.
+
+    `column` has the images or texts, if its name is not the one that the model knows.
+    """
+    model = load(folder)
+    featuriser = model.featuriser_
+    if isinstance(featuriser, _Encoder) and featuriser.kind in ("image", "text"):
+        table, x = _through_encoder(replace(featuriser, progress=progress), path, column)
+    elif not isinstance(featuriser, _Table):
         raise ValueError(
             f"the model in {folder} was fitted to an array, and has no column names to look for"
         )
-    table = read_table(path, [source["column"]] if source else [column.name for column in columns])
-    if source:
-        x = _encoded(model, source, table[find_column(table, source["column"])], path, progress)
+    elif column:
+        raise ValueError(f"--column is for images or text, and {folder} is a model of a table")
     else:
-        decimal = decimal or decimal_mark(table)
-        text = ((column, table[find_column(table, column.name)]) for column in columns)
-        x = pd.DataFrame(
-            {
-                c.name: cells if c.categories else numbers(cells, decimal, required=True)
-                for c, cells in text
-            }
-        )
+        table, x = _as_in_training(featuriser, path, decimal)
     p = model.predict_proba(x)
     added = {
         "prediction": model.predict(x),

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..files import DamagedFile, digest, read_json, read_tensors, write_json, write_tensors
 
-# %% ../../nbs/app/40_store.ipynb #18aa0983
-_KIND, _VERSION = "wmmd-model", 1
+# %% ../../nbs/app/40_store.ipynb #8a3dee64
+_KIND, _VERSION = "wmmd-model", 2
 
 
 def _weights_file(folder: Path, sha256: str) -> Path:

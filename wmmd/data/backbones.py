@@ -145,3 +145,24 @@ def load_backbone(
         encoder.load_state_dict(weights)
     encoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Backbone(name, encoder, side)
+
+# %% ../../nbs/data/33_backbones.ipynb #df17ac12
+def _own_backbone(module: nn.Module, size: int | None, device: str) -> Backbone:
+    data = timm.data.resolve_data_config(getattr(module, "pretrained_cfg", {"crop_pct": 1}))
+    network = _Pooled(module) if hasattr(module, "main_input_name") else module
+    encoder = ImageEncoder(nn.Sequential(network, nn.Flatten()), data["mean"], data["std"])
+    return Backbone(type(module).__name__, encoder.to(device), size or data["input_size"][-1])
+
+
+def _is_for_images(name: str) -> bool:
+    """Whether the network of this name takes pictures, and not text."""
+    if timm.is_model(name.removeprefix("timm/")):
+        return True
+    try:
+        from transformers import AutoConfig
+
+        return hasattr(AutoConfig.from_pretrained(name, trust_remote_code=False), "num_channels")
+    except ImportError as error:
+        raise ImportError(f"{name!r} is not in timm, so it needs wmmd's `text` extra") from error
+    except (OSError, ValueError) as error:
+        raise ValueError(f"encoder {name!r} is no model of timm or of the hub: {error}") from error

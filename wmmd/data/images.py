@@ -26,23 +26,27 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
         low, high = 0, next(scale for scale in scales if high <= scale)
     return Image.fromarray(np.rint((pixels - low) * 255 / (high - low or 1)).astype(np.uint8))
 
-# %% ../../nbs/data/32_images.ipynb #25f4d173
+# %% ../../nbs/data/32_images.ipynb #5a8c4a19
 MAX_PIXELS = 80_000_000
+
+
+def _as_seen(image: Image.Image, backdrop: str = "white") -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        behind = Image.new("RGBA", image.size, backdrop)
+        image = Image.alpha_composite(behind, image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def read_image(path: Path, backdrop: str = "white") -> Image.Image:
     """Decode the file as upright 8-bit RGB, with transparency laid over `backdrop`."""
     try:
         with Image.open(io.BytesIO(path.read_bytes())) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise ValueError(f"{file.width}×{file.height} is over {MAX_PIXELS:,} pixels")
-            image = ImageOps.exif_transpose(file)
-        if image.mode.startswith(("I", "F")):
-            image = _to_eight_bits(image)
-        if image.has_transparency_data:
-            behind = Image.new("RGBA", image.size, backdrop)
-            image = Image.alpha_composite(behind, image.convert("RGBA"))
-        return image.convert("RGB")
+            return _as_seen(file, backdrop)
     except UnidentifiedImageError as error:
         raise ValueError(f"cannot read image {path}: not a known image format") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

@@ -115,7 +115,7 @@ def labels(cells: pd.Series, is_aux: bool = False) -> pd.Series:
     names = pd.CategoricalDtype([spelling[key] for key in sorted(spelling)])
     return cells.map({text: spelling.get(fold(text)) for text in found}).astype(names)
 
-# %% ../../nbs/data/31a_values.ipynb #1f1e05e7
+# %% ../../nbs/data/31a_values.ipynb #80b057db
 _SPLITS = (
     ("0", "0.0", "train", "training", "tr", "trn"),
     ("1", "1.0", "val", "valid", "validation", "validate", "va", "dev", "development"),
@@ -133,7 +133,9 @@ def splits(cells: pd.Series) -> np.ndarray:
 
 
 def paths(cells: pd.Series, table: Path) -> list[Path]:
-    """File paths, taken as relative to the table, with either kind of slash."""
+    """File paths, taken as relative to the table or folder, with either kind of slash."""
     if (cells == "").any():
         raise _error_at(cells, (cells == "").idxmax(), "names no file")
+    if table.is_dir():
+        return [table / cell for cell in cells]
     return [table.parent / cell.replace("\\", "/") for cell in cells]

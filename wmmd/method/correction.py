@@ -5,36 +5,68 @@
 # %% auto #0
 __all__ = ['leak_coefficients', 'worst_cell_offsets', 'Readout', 'fit_readout']
 
-# %% ../../nbs/method/27_correction.ipynb #8dcbb2e2
+# %% ../../nbs/method/27_correction.ipynb #80758641
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from .offsets import _HALF_TRUST
 from .weights import Rows
+from .worst_shift import _Ends
 
-# %% ../../nbs/method/27_correction.ipynb #703f18d4
+# %% ../../nbs/method/27_correction.ipynb #58333ba5
+def _cell_means(values: Tensor, rows: Rows) -> Tensor:
+    counts = rows.counts.view(-1, 1)
+    sums = values.new_zeros(len(counts), values.shape[1]).index_add_(0, rows.cell, values)
+    return sums / counts.clamp_min(1)
+
+
+def _gaps(values: Tensor, rows: Rows, say: Tensor) -> Tensor:
+    """Each cell's mean less that of its class, times the root of the cell's `say`."""
+    means, say = _cell_means(values, rows).view(*say.shape, -1), say[..., None]
+    centre = (means * say).sum(1, keepdim=True) / say.sum(1, keepdim=True).clamp_min(1e-30)
+    return ((means - centre) * say.sqrt()).flatten(0, 1)
+
+# %% ../../nbs/method/27_correction.ipynb #cd92151d
+_BEYOND_CHANCE = 1.5  # standard errors; for two classes and two groups, noise passes once in 2,000
+
+
+def _telling_directions(t: Tensor, rows: Rows) -> Tensor:
+    """The combinations of `t`, as columns, in which the groups surely differ."""
+    within = t - _cell_means(t, rows)[rows.cell]
+    variances, axes = torch.linalg.eigh(within.T @ within / len(t))
+    whiten = axes / (variances.abs() + 1e-6 * t.var(0, correction=0).mean() + 1e-30).sqrt()
+    gaps = _gaps(t @ whiten, rows, rows.counts.double())
+    _, sizes, directions = torch.linalg.svd(gaps, full_matrices=False)
+    free = max(0, int((rows.counts > 0).sum()) - rows.classes)
+    return whiten @ directions[sizes > free**0.5 + (rows.groups - 1) ** 0.5 + _BEYOND_CHANCE].T
+
+# %% ../../nbs/method/27_correction.ipynb #9aa1d127
 def leak_coefficients(scores: Tensor, aux_scores: Tensor, rows: Rows) -> Tensor:
     """Γ, shaped (groups, classes), from held-out rows that all have an aux."""
-    counts, cell = rows.counts.flatten().double()[:, None], rows.cell
-    present = (counts > 0).view(rows.classes, rows.groups, 1)
-
-    def cell_means(values: Tensor) -> Tensor:
-        return values.new_zeros(len(counts), values.shape[1]).index_add_(
-            0, cell, values
-        ) / counts.clamp_min(1)
-
-    def gaps(values: Tensor) -> Tensor:
-        means = cell_means(values).view(rows.classes, rows.groups, -1)
-        centre = means.sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp_min(1)
-        return ((means - centre) * present).flatten(0, 1)
-
     s, t = (v.double() - v.double().mean(1, keepdim=True) for v in (scores, aux_scores))
-    spread = (t - cell_means(t)[cell]).square().mean()
-    ridge = 4 * spread * (1 / counts[counts > 0]).sum() + 1e-9 * t.square().mean() + 1e-30
-    normal = gaps(t).T @ gaps(t) + ridge * torch.eye(rows.groups)
-    return torch.linalg.solve(normal, gaps(t).T @ gaps(s))
+    directions = _telling_directions(t, rows)
+    if directions.shape[1] == 0:
+        return s.new_zeros(rows.groups, rows.classes)
+    say = rows.counts.double() / (rows.counts + _HALF_TRUST)
+    return directions @ torch.linalg.pinv(_gaps(t @ directions, rows, say)) @ _gaps(s, rows, say)
+
+# %% ../../nbs/method/27_correction.ipynb #249ed7d6
+_MULTIPLES = (1, 0.75, 1.25, 0.5, 1.5, 0.25, 0, 2, 3)  # of Γ; a tie goes to the earlier
+_TIE = 0.001  # of AUROC
+
+
+def _correction(scores: Tensor, rows: Rows) -> Tensor:
+    """What to subtract: a multiple of Γ, for scores of the label and then of the aux."""
+    s, t = scores.double().split([rows.classes, rows.groups], 1)
+    gamma = leak_coefficients(s, t, rows)
+    if not gamma.any():
+        return gamma
+    ends, leak = _Ends(rows), t @ gamma
+    worst = torch.tensor([ends.worst(s - multiple * leak) for multiple in _MULTIPLES])
+    return _MULTIPLES[int((worst >= worst.max() - _TIE).int().argmax())] * gamma
 
 # %% ../../nbs/method/27_correction.ipynb #454e57f6
 def _minimise(loss: Callable[[Tensor], Tensor], size: int) -> Tensor:
@@ -52,22 +84,30 @@ def _minimise(loss: Callable[[Tensor], Tensor], size: int) -> Tensor:
     optimiser.step(evaluate)
     return point.detach()
 
-# %% ../../nbs/method/27_correction.ipynb #7688856e
+# %% ../../nbs/method/27_correction.ipynb #1c2f820e
+_SOFT_MARGIN = 0.3  # logits: a row this near the threshold counts as partly wrong
+_SOFT_WORST = 0.02  # cells whose errors are this close count as worst together
+_BORROWED_ROWS = 10  # each cell is judged as if it had this many more, typical of its class
+
+
 def worst_cell_offsets(logits: Tensor, rows: Rows) -> Tensor:
     """What to add to calibrated logits so that the worst cell does as well as it can."""
     own = nn.functional.one_hot(rows.y, rows.classes).bool()
-    counts, cell = rows.counts.flatten(), rows.cell
+    counts, cell = rows.counts, rows.cell
 
     def worst_error(offsets: Tensor) -> Tensor:
         shifted = logits + offsets
         margin = shifted[own] - shifted.masked_fill(own, -torch.inf).amax(1)
-        errors = margin.new_zeros(len(counts)).index_add(0, cell, (-margin / 0.3).sigmoid())
-        softened = ((errors / counts.clamp_min(1))[counts > 0] / 0.02).logsumexp(0) * 0.02
+        wrong = (-margin / _SOFT_MARGIN).sigmoid()
+        errors = margin.new_zeros(counts.numel()).index_add(0, cell, wrong).view_as(counts)
+        typical = errors.sum(1, keepdim=True) / counts.sum(1, keepdim=True).clamp_min(1)
+        rates = (errors + _BORROWED_ROWS * typical) / (counts + _BORROWED_ROWS)
+        softened = (rates[counts > 0] / _SOFT_WORST).logsumexp(0) * _SOFT_WORST
         return softened + 1e-3 * offsets.square().sum()
 
     return _minimise(worst_error, rows.classes)
 
-# %% ../../nbs/method/27_correction.ipynb #15deb2b9
+# %% ../../nbs/method/27_correction.ipynb #19fe0f09
 @dataclass(frozen=True)
 class Readout:
     """The linear map from a model's label and aux scores to calibrated logits."""
@@ -79,12 +119,13 @@ class Readout:
         return scores.double() @ self.mix + self.bias
 
 
-def fit_readout(scores: Tensor, rows: Rows, weights: Tensor) -> Readout:
+def fit_readout(
+    scores: Tensor, rows: Rows, weights: Tensor, *, offsets: Tensor | float = 0.0
+) -> Readout:
     """Correct and calibrate held-out scores: the label's columns, then any for the aux."""
     mix = torch.eye(rows.classes, dtype=torch.float64)
     if scores.shape[1] > rows.classes:
-        gamma = leak_coefficients(scores[:, : rows.classes], scores[:, rows.classes :], rows)
-        mix = torch.cat([mix, -gamma])
+        mix = torch.cat([mix, -_correction(scores, rows)])
     mix = mix - mix.mean(1, keepdim=True)
     logits = scores.double() @ mix
     centre, spread = logits.mean(0), logits.var(0, correction=0).mean().sqrt().clamp_min(1e-12)
@@ -94,7 +135,7 @@ def fit_readout(scores: Tensor, rows: Rows, weights: Tensor) -> Readout:
     target = target * (weights / weights.sum())[:, None]
 
     def loss(point: Tensor) -> Tensor:
-        return -(target * (standard * point[0].exp() + point[1:]).log_softmax(1)).sum()
+        return -(target * (standard * point[0].exp() + point[1:] + offsets).log_softmax(1)).sum()
 
     point = _minimise(loss, 1 + rows.classes)
     scale = point[0].exp() / spread

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NEGLIGIBLE', 'judge', 'invariant_rule']
 
-# %% ../../nbs/method/28_judge.ipynb #48253f69
+# %% ../../nbs/method/28_judge.ipynb #2919df32
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
@@ -18,8 +18,12 @@ from .invariance import permutation_test
 from .metrics import auroc
 from .selection import LEVEL, Selection, usable
 from .weights import Rows, seeded
+from .worst_shift import _Ends
 
-# %% ../../nbs/method/28_judge.ipynb #e1451b53
+# %% ../../nbs/method/28_judge.ipynb #0794c46e
+_SHUFFLES, _MOST_TESTED = 199, 2400  # enough for a test at 5%, and quick for a dozen candidates
+
+
 def judge(
     scores: Sequence[Tensor],
     rows: Rows,
@@ -28,6 +32,7 @@ def judge(
     seed: int,
     *,
     unit: Tensor | None = None,
+    offsets: Tensor | float = 0.0,
 ) -> tuple[pd.DataFrame, dict[int, Readout]]:
     """Held-out figures for each candidate's scores, and the readout of each that is finite."""
     records: list[dict] = []
@@ -36,39 +41,45 @@ def judge(
         if not raw.isfinite().all():
             records.append({"loss": np.nan, "failure": "diverged: its scores are not finite"})
             continue
-        readouts[k] = fit_readout(raw, rows, weights)
+        readouts[k] = fit_readout(raw, rows, weights, offsets=offsets)
         logits = readouts[k](raw)
-        loss = (
-            nn.functional.cross_entropy(logits, rows.y, reduction="none") @ weights / weights.sum()
-        )
+        losses = nn.functional.cross_entropy(logits + offsets, rows.y, reduction="none")
+        loss = losses @ weights / weights.sum()
         record = {"loss": float(loss), "auroc": auroc(logits.softmax(1), rows.y, weights)}
         if test:
             contrasts = logits[:, 1:] - logits[:, :1] if rows.classes == 2 else logits
             found = permutation_test(
-                replace(rows, x=contrasts), seeded(seed), 199, max_rows=2400, unit=unit
+                replace(rows, x=contrasts), seeded(seed), _SHUFFLES, _MOST_TESTED, unit=unit
             )
+            record["worst_shift"] = _Ends(rows).worst(logits)
             record |= asdict(found) | {"underpowered": found.underpowered}
         records.append(record)
     return pd.DataFrame(records), readouts
 
-# %% ../../nbs/method/28_judge.ipynb #c4f463f7
+# %% ../../nbs/method/28_judge.ipynb #af35147b
 NEGLIGIBLE = 0.05  # an effect size: about a tenth of a standard deviation
+_COLLAPSED = 0.1  # the share of the best candidate's lead on chance that may be lost
+_OUTDONE = 0.005  # the worst-shift AUROC that passing the test may cost
 
 
 def invariant_rule(table: pd.DataFrame) -> Selection:
-    """Choose from a table with `loss`, `auroc` and the invariance test's columns."""
+    """Choose from a table with `loss`, `auroc`, the test's columns and perhaps `worst_shift`."""
     lead = usable(table)["auroc"] - 0.5
-    table = table.assign(collapsed=lead < lead.max() - 0.1 * abs(lead.max()))
+    table = table.assign(collapsed=lead < lead.max() - _COLLAPSED * abs(lead.max()))
     table["collapsed"] = table["collapsed"].eq(True)
     table["passed"] = (table["pvalue"] > LEVEL) | (table["effect_size"] < NEGLIGIBLE)
     alive = usable(table[~table["collapsed"]])
+    if "worst_shift" in table:
+        table["outdone"] = table["worst_shift"] < alive["worst_shift"].max() - _OUTDONE
+        alive = alive[~table["outdone"][alive.index]]
+    among = f"Of {len(table)} candidates, {len(alive)} held up best under shift"
     pool = alive[alive["passed"]]
     if len(pool):
-        reason = f"{len(pool)} of {len(table)} candidates passed the invariance test; this one has the lowest loss."
+        reason = f"{among}, and {len(pool)} of those passed the invariance test; this one has the lowest loss."
     else:
         pool = alive[alive["effect_size"] <= alive["effect_size"].min() + NEGLIGIBLE]
         reason = (
-            f"None of the {len(alive)} candidates that learnt the task passed the invariance test;"
+            f"{among}. None of those passed the invariance test;"
             " this one has the lowest loss of those that leak least."
         )
     winner = pool["loss"].idxmin()

@@ -110,32 +110,36 @@ def deal(
     shuffled = torch.randperm(len(cell), generator=generator)
     return shuffled[cell[shuffled].argsort(stable=True)].argsort() % parts
 
-# %% ../../nbs/method/20_weights.ipynb #a6be319f
+# %% ../../nbs/method/20_weights.ipynb #c6cf9747
 SMALL_CELL = 10
+
+
+def _listed_cells(cells: Tensor, classes: Sequence, groups: Sequence) -> str:
+    found = [f"(label={classes[y]!r}, aux={groups[v]!r})" for y, v in cells.nonzero().tolist()]
+    return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
+
+
+def _warn_of_small_cells(rows: Rows, classes: Sequence, groups: Sequence, where: str) -> None:
+    counts = rows.counts
+    if (small := (counts > 0) & (counts < SMALL_CELL)).any():
+        weights = rows.weights
+        warnings.warn(
+            f"{where} has as few as {int(counts[small].min())} rows in the cell"
+            f" {_listed_cells(small, classes, groups)}: under weights, its {int(counts.sum())} rows have an"
+            f" effective sample size of {weights.sum() ** 2 / weights.square().sum():.0f}",
+            stacklevel=4,
+        )
 
 
 def check_overlap(rows: Rows, classes: Sequence, groups: Sequence, where: str = "the data") -> None:
     """Refuse an empty cell, and warn of a tiny one."""
-    counts = rows.counts
-
-    def named(cells: Tensor) -> str:
-        found = [f"(label={classes[y]!r}, aux={groups[v]!r})" for y, v in cells.nonzero().tolist()]
-        return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
-
-    if (counts == 0).any():
+    if (empty := rows.counts == 0).any():
         raise ValueError(
-            f"{where} has no rows in the cell {named(counts == 0)}. The method needs overlap:"
-            " every label must occur with every aux value, or their effects can't be told apart."
+            f"{where} has no rows in the cell {_listed_cells(empty, classes, groups)}. The method needs"
+            " overlap: every label must occur with every aux value, or their effects can't be told apart."
             " Add such rows, or merge aux values."
         )
-    if counts.min() < SMALL_CELL:
-        weights = rows.weights
-        warnings.warn(
-            f"{where} has as few as {int(counts.min())} rows in the cell {named(counts < SMALL_CELL)}:"
-            f" its {int(counts.sum())} rows have an effective sample size of"
-            f" {weights.sum() ** 2 / weights.square().sum():.0f}",
-            stacklevel=3,
-        )
+    _warn_of_small_cells(rows, classes, groups, where)
 
 # %% ../../nbs/method/20_weights.ipynb #3d96ef5f
 def labelled(x: Tensor | None, y: Any, aux: Any) -> tuple[Rows, list, list]:

@@ -99,22 +99,20 @@ def test_the_correction_does_no_harm_with_an_aux_score_that_knows_nothing():
 
 
 def test_a_cell_of_eight_rows_does_not_pick_the_winner():
-    """One candidate is better everywhere but on eight rows, where the other is lucky."""
-    generator = torch.Generator().manual_seed(0)
-    cell = torch.arange(6).repeat_interleave(torch.tensor([300, 300, 8, 300, 300, 300]))
-    rows, noise = Rows(cell, cell // 3, cell % 3, 2, 3), torch.randn(1508, generator=generator)
-    sign = 2.0 * rows.y - 1
-    better = torch.where(cell == 2, 0.5, 1.1 * sign) + noise
-    lucky = torch.where(cell == 2, -1, 0.9 * sign) + noise
-    scores, settings = (
-        [torch.stack([-s, s], 1) for s in (better, lucky)],
-        pd.DataFrame({"alpha": [0, 0]}),
-    )
-    assert (
-        search.conclude(search.METHODS["reweighted"], settings, scores, rows, generator)[0].winner
-        == 1
-    )
-    assert search.conclude(search.METHODS["auto"], settings, scores, rows, generator)[0].winner == 0
+    cell = torch.arange(6).repeat_interleave(torch.tensor([200, 200, 8, 200, 200, 200]))
+    rows, settings = Rows(cell, cell // 3, cell % 3, 2, 3), pd.DataFrame({"alpha": [0, 0]})
+    mistakes = {"auto": 0, "reweighted": 0}
+    for seed in range(30):
+        generator = torch.Generator().manual_seed(seed)
+        better, worse = torch.tensor([[2.0], [1.7]]) * rows.y + torch.randn(
+            2, 1008, generator=generator
+        )
+        scores = [torch.stack([-s, s], 1) for s in (better, worse)]
+        for name in mistakes:
+            mistakes[name] += search.conclude(
+                search.METHODS[name], settings, scores, rows, generator
+            )[0].winner
+    assert mistakes["auto"] <= 1 and mistakes["reweighted"] >= 3
 
 
 def test_rows_without_aux_are_counted_and_teach_no_shortcut(patients):

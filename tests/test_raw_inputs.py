@@ -107,7 +107,7 @@ def test_a_module_is_left_alone_and_comes_back(scans, tmp_path, finetune):
 def test_a_module_gets_a_tensor_as_it_is(scans):
     pictures, y, site = scans
     pixels = to_pixels(pictures, 16) / 255
-    model = wmmd.InvariantClassifier(encoder=small_network(0), estimator=LogisticRegression())
+    model = wmmd.InvariantClassifier(encoder=small_network(0), estimator=LogisticRegression(C=1e4))
     assert model.fit(pixels, y, site).score(pixels.numpy(), y) > 0.9
 
 

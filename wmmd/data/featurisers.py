@@ -79,7 +79,7 @@ class _Table:
     def state(self) -> _State:
         return {"columns": [asdict(column) for column in self.columns]}, {}
 
-# %% ../../nbs/data/34b_featurisers.ipynb #b78f2df2
+# %% ../../nbs/data/34b_featurisers.ipynb #2019718b
 class _AsGiven:
     """Whatever a scikit-learn estimator takes."""
 
@@ -88,7 +88,7 @@ class _AsGiven:
             X = X.tocsr()
         elif not isinstance(X, pd.DataFrame | pd.Series | list):
             X = np.asarray(_plain(X))
-        return validate(X, skip_check_array=True)
+        return validate(X, skip_check_array=True) if getattr(X, "ndim", 2) == 2 else X
 
     def __call__(self, inputs: Any) -> Any:
         return inputs

@@ -53,7 +53,7 @@ def leak_coefficients(scores: Tensor, aux_scores: Tensor, rows: Rows) -> Tensor:
     say = rows.counts.double() / (rows.counts + _HALF_TRUST)
     return directions @ torch.linalg.pinv(_gaps(t @ directions, rows, say)) @ _gaps(s, rows, say)
 
-# %% ../../nbs/method/27_correction.ipynb #249ed7d6
+# %% ../../nbs/method/27_correction.ipynb #2bb58ea9
 _MULTIPLES = (1, 0.75, 1.25, 0.5, 1.5, 0.25, 0, 2, 3)  # of Γ; a tie goes to the earlier
 _TIE = 0.001  # of AUROC
 
@@ -65,8 +65,9 @@ def _correction(scores: Tensor, rows: Rows) -> Tensor:
     if not gamma.any():
         return gamma
     ends, leak = _Ends(rows), t @ gamma
-    worst = torch.tensor([ends.worst(s - multiple * leak) for multiple in _MULTIPLES])
-    return _MULTIPLES[int((worst >= worst.max() - _TIE).int().argmax())] * gamma
+    multiples = [m for m in _MULTIPLES if m <= 1 or not ends.shaky]
+    worst = torch.tensor([ends.worst(s - multiple * leak) for multiple in multiples])
+    return multiples[int((worst >= worst.max() - _TIE).int().argmax())] * gamma
 
 # %% ../../nbs/method/27_correction.ipynb #454e57f6
 def _minimise(loss: Callable[[Tensor], Tensor], size: int) -> Tensor:

@@ -20,7 +20,14 @@ from .selection import LEVEL, Selection, usable
 from .weights import Rows, seeded
 from .worst_shift import _Ends
 
-# %% ../../nbs/method/28_judge.ipynb #0794c46e
+# %% ../../nbs/method/28_judge.ipynb #2b0344fc
+def _held_up(logits: Tensor, rows: Rows, weights: Tensor, offsets: Tensor | float) -> float:
+    ends = _Ends(rows)
+    return (
+        auroc((logits + offsets).softmax(1), rows.y, weights) if ends.shaky else ends.worst(logits)
+    )
+
+# %% ../../nbs/method/28_judge.ipynb #6811d8e9
 _SHUFFLES, _MOST_TESTED = 199, 2400  # enough for a test at 5%, and quick for a dozen candidates
 
 
@@ -51,15 +58,25 @@ def judge(
             found = permutation_test(
                 replace(rows, x=contrasts), seeded(seed), _SHUFFLES, _MOST_TESTED, unit=unit
             )
-            record["worst_shift"] = _Ends(rows).worst(logits)
-            record |= asdict(found) | {"underpowered": found.underpowered}
+            record["worst_shift"] = _held_up(logits, rows, weights, offsets)
+            record |= asdict(found) | {"underpowered": found.underpowered, "rows": len(rows)}
         records.append(record)
     return pd.DataFrame(records), readouts
 
-# %% ../../nbs/method/28_judge.ipynb #af35147b
+# %% ../../nbs/method/28_judge.ipynb #230363ed
 NEGLIGIBLE = 0.05  # an effect size: about a tenth of a standard deviation
 _COLLAPSED = 0.1  # the share of the best candidate's lead on chance that may be lost
 _OUTDONE = 0.005  # the worst-shift AUROC that passing the test may cost
+_LUCKY_ROWS = 10  # so a lead of 0.017 counts on 600 rows, and one of 0.0017 on 6,000
+
+
+def _outdone(alive: pd.DataFrame) -> pd.Series:
+    figure = alive["worst_shift"]
+    if "model" in alive:
+        linear = alive["model"] == "linear"
+        if figure.max() < figure[linear].max() + _LUCKY_ROWS / alive["rows"].max():
+            figure = figure.where(linear, -np.inf)
+    return figure < figure.max() - _OUTDONE
 
 
 def invariant_rule(table: pd.DataFrame) -> Selection:
@@ -70,7 +87,7 @@ def invariant_rule(table: pd.DataFrame) -> Selection:
     table["passed"] = (table["pvalue"] > LEVEL) | (table["effect_size"] < NEGLIGIBLE)
     alive = usable(table[~table["collapsed"]])
     if "worst_shift" in table:
-        table["outdone"] = table["worst_shift"] < alive["worst_shift"].max() - _OUTDONE
+        table["outdone"] = _outdone(alive).reindex(table.index, fill_value=True)
         alive = alive[~table["outdone"][alive.index]]
     among = f"Of {len(table)} candidates, {len(alive)} held up best under shift"
     pool = alive[alive["passed"]]

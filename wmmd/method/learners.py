@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/method/28b_learners.ipynb #5efed715
+# %% ../../nbs/method/28b_learners.ipynb #a29257ee
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -42,7 +43,7 @@ class _Learner(Protocol):
     def average(self, models: Sequence[Any], candidate: int) -> _Scores:
         """One candidate's mean scores over `models`."""
 
-# %% ../../nbs/method/28b_learners.ipynb #97275e47
+# %% ../../nbs/method/28b_learners.ipynb #406058fe
 _HIDDEN_UNITS = 32  # enough to bend a boundary, and few enough to train four at once
 _GRIDS = {
     0: _Grid(
@@ -50,7 +51,7 @@ _GRIDS = {
             replace(_WEIGHTS, l2=1e-5),
             replace(_penalised(_WEIGHTS, "logits"), l2=1e-4),
             replace(_OFFSETS, l2=1e-4),
-            replace(_OFFSETS, l2=1e-3),  # for a few hundred rows
+            replace(_OFFSETS, l2=2e-3),  # for a few hundred rows
         ],
         paper=[Objective(l2=1e-4, alpha=a, sigma=s) for a in (0.3, 3.0) for s in (1.0, 3.0)],
         l2s=(1e-5, 1e-4, 3e-4, 1e-3),
@@ -59,7 +60,7 @@ _GRIDS = {
         default=[
             replace(_WEIGHTS, l2=1e-6),
             replace(_penalised(_WEIGHTS), l2=1e-5),
-            replace(_OFFSETS, l2=1e-5),
+            replace(_OFFSETS, l2=3e-6),
             replace(_penalised(_OFFSETS), l2=1e-5),
         ],
         paper=[Objective(l2=1e-4, alpha=a, sigma=s) for a in (0.3, 3.0) for s in (3.0, 10.0)],
@@ -67,27 +68,33 @@ _GRIDS = {
     ),
 }
 
-# %% ../../nbs/method/28b_learners.ipynb #22673793
+# %% ../../nbs/method/28b_learners.ipynb #419ca58d
 _BATCH = 256  # leaves the penalty dozens of rows in each cell
 _LEAST_STEPS, _MOST_STEPS = 250, 3000  # between these, two passes over the rows
 _LEARNING_RATE = 0.15  # for one feature
 _WARM_START = 0.25  # a penalty from the first step kills the units before they learn
 _WIDE = 256  # features from here up are an encoder's, and repeat themselves; a table's don't
-_DROPOUT = 0.25
+_DROPOUT, _HIDDEN_DROPOUT = 0.25, 0.5  # of wide inputs, for a linear head and for a hidden layer
+_DROPOUT_PASSES = 30  # a hidden layer then needs this many passes, up to twice the least steps
 
 
-def _drop_inputs(x: Tensor, generator: torch.Generator) -> Tensor:
+def _drop_inputs(share: float, x: Tensor, generator: torch.Generator) -> Tensor:
     if x.shape[1] < _WIDE:
         return x
-    return x * (torch.rand(x.shape, generator=generator) > _DROPOUT).to(x.device) / (1 - _DROPOUT)
+    # Drawing numbers is slow, so each gives us eight bytes.
+    draws = torch.empty(len(x), -(-x.shape[1] // 8), dtype=torch.int64)
+    noise = draws.random_(-(2**63), None, generator=generator).view(torch.uint8)[:, : x.shape[1]]
+    return (x * (noise >= 256 * share).to(x.device)).div_(1 - share)
 
 
-def _schedule(rows: int, width: int) -> Schedule:
+def _schedule(rows: int, width: int, hidden: int) -> Schedule:
     steps = min(max(_LEAST_STEPS, 2 * rows // _BATCH), _MOST_STEPS)
+    if hidden and width >= _WIDE:
+        steps = max(steps, min(_DROPOUT_PASSES * rows // _BATCH, 2 * _LEAST_STEPS))
     rate = _LEARNING_RATE / width**0.5
     return Schedule(1, _BATCH, rate, steps, stratified=True, warm_start=_WARM_START, anneal=True)
 
-# %% ../../nbs/method/28b_learners.ipynb #3a1786a5
+# %% ../../nbs/method/28b_learners.ipynb #cff04da0
 def _mean_scorer(models: Sequence[Heads], candidate: int, centre: Tensor, scale: Tensor) -> Scorer:
     same = torch.eye(models[0].label.shape[1] + models[0].aux.shape[1], dtype=torch.float64)
     return Scorer.average(list(models), candidate, same, 0 * same[0], centre, scale)
@@ -115,11 +122,11 @@ class _HeadLearner:
             heads,
             rows,
             self.objectives,
-            _schedule(len(rows), width),
+            _schedule(len(rows), width, self.hidden),
             generator,
             weights=lesson.weights,
             offsets=lesson.offsets,
-            augment=_drop_inputs,
+            augment=partial(_drop_inputs, _HIDDEN_DROPOUT if self.hidden else _DROPOUT),
         )
         return heads
 
@@ -134,17 +141,26 @@ class _HeadLearner:
     def _standard(self, x: Tensor) -> Tensor:
         return (x - self.centre).mul_(self.scale).to(self.device, torch.float32)
 
-# %% ../../nbs/method/28b_learners.ipynb #8e98d670
+# %% ../../nbs/method/28b_learners.ipynb #7a687825
+_ONE_UNIT = 30  # the most that the largest spread may exceed the median; ResNet-50's is 11 times it
+
+
+def _scale(spread: Tensor, centre: Tensor, hidden: int) -> Tensor:
+    varies = spread > 1e-6 * centre.abs() + 1e-30
+    if hidden and varies.sum() >= _WIDE and spread.max() < _ONE_UNIT * spread[varies].median():
+        spread = spread[varies].square().mean().sqrt()
+    return torch.where(varies, 1 / spread, 0)
+
+
 def _heads(x: Tensor, method: Method, device: str = "cpu") -> list[_HeadLearner]:
     """The method's candidates for the features `x`: the linear ones, and the others."""
     spread, centre = torch.std_mean(x, 0, correction=0)
-    scale = torch.where(spread > 1e-6 * centre.abs() + 1e-30, 1 / spread, 0)
     return [
         _HeadLearner(
             [replace(o, l2=o.l2 * x.shape[1]) for o in method._objectives(grid)],
             hidden,
             centre,
-            scale,
+            _scale(spread, centre, hidden),
             device,
         )
         for hidden, grid in _GRIDS.items()

@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/method/26c_worst_shift.ipynb #4107e637
+# %% ../../nbs/method/26c_worst_shift.ipynb #a2601e9c
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from .many_groups import _usual_sides
+from .many_groups import _FEWEST_FOR_WORST, _usual_sides
 from .metrics import SHIFTS, _aurocs
 from .offsets import _trusted_weights
 from .weights import Rows
 
-# %% ../../nbs/method/26c_worst_shift.ipynb #59157f29
+# %% ../../nbs/method/26c_worst_shift.ipynb #08841aa1
 class _Ends:
     """The two ends of the shift curve on some held-out rows, for any logits."""
 
     def __init__(self, rows: Rows) -> None:
         usual = _usual_sides(rows)[rows.y, rows.aux]
-        weights = _trusted_weights(replace(rows, aux=usual.long(), groups=2))
-        self.y = rows.y
+        pools = replace(rows, aux=usual.long(), groups=2)
+        self.y, weights = rows.y, _trusted_weights(pools)
+        self.shaky = bool(((pools.counts > 0) & (pools.counts < _FEWEST_FOR_WORST)).any())
         self.weightings = [
             weights * torch.where(usual, shift, 1 - shift) for shift in (SHIFTS[0], SHIFTS[-1])
         ]

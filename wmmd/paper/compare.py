@@ -30,8 +30,9 @@ from .experiment import gather
 from .rivals import _ANYWHERE, _ON_TABLES
 from .tasks import _NEEDS, _problems, _Source, _source, _Splits
 
-# %% ../../nbs/paper/55_compare.ipynb #1f457682
+# %% ../../nbs/paper/55_compare.ipynb #6030ff1c
 RIVALS = ("auto", "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T")
+_NOT_ABLATED = "birds", "digits-3x3"  # to save time, one generated task stands for all three
 
 
 def _entries(
@@ -51,8 +52,9 @@ def _entries(
         for method, rival in (_ANYWHERE | (_ON_TABLES if is_table else {})).items():
             if method in installed:
                 yield {"method": method}, torch.from_numpy(rival(rows, test.x, seed))
-        for method, logits in _variants(rows, test.x, seed, with_trees=is_table):
-            yield {"method": method}, logits.softmax(1)
+        if task not in _NOT_ABLATED:
+            for method, logits in _variants(rows, test.x, seed, with_trees=is_table):
+                yield {"method": method}, logits.softmax(1)
 
 
 def _figures(scores: Tensor, test: Rows) -> dict[str, float]:

@@ -24,7 +24,7 @@ from ..method.weights import Rows, deal, labelled, seeded
 from .experiment import Material, Stage, gather
 from .protocol import PROFILES
 
-# %% ../../nbs/paper/54c_tasks.ipynb #1d504758
+# %% ../../nbs/paper/54c_tasks.ipynb #72f9d667
 _Splits = tuple[Rows, Rows, Rows]  # training, validation and test
 _Source = _Splits | Rows | pd.DataFrame | Material | None
 _NEEDS = {
@@ -54,7 +54,7 @@ def _source(task: str, folder: Path, progress: bool) -> _Source:
     if task == "adult":
         return table.drop(columns="fnlwgt").rename(columns={"income": "y", "sex": "aux"})
     table["chol"] = table["chol"].mask(table["chol"] == 0)
-    return table.rename(columns={"disease": "y", "hospital": "aux"})
+    return table.drop(columns="id").rename(columns={"disease": "y", "hospital": "aux"})
 
 
 def _waterbirds(folder: Path, task: str, progress: bool) -> _Splits:

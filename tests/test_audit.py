@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import wmmd
-from wmmd.method import judge, search
+from wmmd.method import judge
 
 ROLES = "--label", "y", "--aux", "site"
 
@@ -20,8 +20,7 @@ def rng():
 
 
 @pytest.fixture(autouse=True)
-def brief(monkeypatch, tmp_path):
-    monkeypatch.setattr(learners, "_LEAST_STEPS", 30)
+def in_a_scratch_folder(monkeypatch, tmp_path, brief):
     monkeypatch.chdir(tmp_path)
 
 

@@ -123,7 +123,7 @@ def _audit(args: argparse.Namespace) -> None:
     write_report(report, out)
     _tell(replace(report, choice=report.notes), out)
 
-# %% ../nbs/60_cli.ipynb #abb61c8e
+# %% ../nbs/60_cli.ipynb #89b7dae6
 def _material(args: argparse.Namespace, needed: bool) -> Any:
     from wmmd.paper.experiment import gather
 
@@ -205,7 +205,7 @@ def _bench(args: argparse.Namespace) -> None:
     out = _claim(args, "bench.json")
     from wmmd.paper.benchmarks import run_benchmark
 
-    print(run_benchmark(args.what, out))
+    print(run_benchmark(args.what, out, data=args.data))
     print(f"Wrote {out}")
 
 # %% ../nbs/60_cli.ipynb #17db46e6
@@ -274,7 +274,7 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 _SOURCES = "--birds --scenes --download --clean-list"
 
-# %% ../nbs/60_cli.ipynb #fc213f87
+# %% ../nbs/60_cli.ipynb #81dbcffd
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="wmmd", description="Stop a classifier from leaning on a known shortcut.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -446,8 +446,9 @@ def _parser() -> argparse.ArgumentParser:
         "what",
         nargs="?",
         default="loss",
-        choices=["loss", "test", "audit", "verdicts", "power", "table", "workers"],
+        choices=["loss", "test", "audit", "verdicts", "power", "table", "adult", "workers"],
     )
+    add("--data", type=Path, metavar="DIR", help="with tables/adult.csv, for adult")
     return parser
 
 # %% ../nbs/60_cli.ipynb #044457bd

@@ -164,7 +164,7 @@ class _Predictor:
         readout = Readout(tensors.get("readout/mix", same), tensors.get("readout/bias", 0 * shift))
         return cls(scores, readout, shift)
 
-# %% ../../nbs/app/41_estimator.ipynb #6ec1a671
+# %% ../../nbs/app/41_estimator.ipynb #52ba6940
 class InvariantClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that does not lean on the shortcut named by `aux`.
 
@@ -243,7 +243,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         """
         method, parts = _checked_method(self), _parts(X, y, aux, validation, units)
         for stale in ("_predictor", "n_features_in_", "feature_names_in_"):
-            vars(self).pop(stale, None)
+            self.__dict__.pop(stale, None)
         self.featuriser_ = _featuriser_for(self, parts[0])
         if isinstance(self.featuriser_, _Table):
             validate_data(self, parts[0].X, skip_check_array=True)
@@ -262,8 +262,8 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
             found = _winner(field, method, generator, self.strength)
         scores, table = found.scores, found.selection.table
         if isinstance(scores, _Tuned) and isinstance(self.featuriser_, _Encoder):
+            self.n_features_in_ = len(scores.heads.centre)
             self.featuriser_, scores = self.featuriser_.tuned(scores.encoder), scores.heads
-            self.n_features_in_ = len(scores.centre)
         prior = found.prior if prior is None else prior
         self.classes_, self.class_prior_ = training.classes, prior.numpy()
         self.candidates_ = table.assign(chosen=table.index == found.selection.winner)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCHEDULE', 'candidates_for', 'FineTune', 'embed', 'finetune']
 
-# %% ../../nbs/app/42_finetune.ipynb #851fd60e
+# %% ../../nbs/app/42_finetune.ipynb #1fe98f35
 import copy
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -26,7 +26,7 @@ from ..method.methods import _OFFSETS, _WEIGHTS, Method, _Grid, _penalised
 from ..method.models import Network, Outputs, Scorer, run_model
 from ..method.search import Fit, _cross_fit, _folded, _winner
 from ..method.trainer import Schedule, train
-from ..method.weights import Rows, seeded
+from ..method.weights import Rows, _pooled, seeded
 
 # %% ../../nbs/app/42_finetune.ipynb #91b77d25
 SCHEDULE = Schedule(epochs=10, learning_rate=3e-4, stratified=True, warm_start=0.2, anneal=True)
@@ -173,7 +173,7 @@ class _EncoderLearner:
             network.load_state_dict(result.tensors)
         return network.eval(), result.failure
 
-# %% ../../nbs/app/42_finetune.ipynb #d9927cb7
+# %% ../../nbs/app/42_finetune.ipynb #933f7be8
 def finetune(
     encoder: nn.Module,
     rows: Rows,
@@ -194,11 +194,10 @@ def finetune(
     """
     objectives, tuning = objectives or candidates_for(method), _Tuning(folder, scheduler)
     learner = _EncoderLearner(encoder, method, objectives, schedule, tuning, seed, progress)
-    x, y, aux = (torch.cat([getattr(p, k) for p in (rows, held_out)]) for k in ("x", "y", "aux"))
-    validation, generator = torch.arange(len(y)) >= len(rows), seeded(seed)
+    every, generator = _pooled(rows, held_out), seeded(seed)
+    validation = torch.arange(len(every)) >= len(rows)
     if unit is not None:
         unit = torch.cat([unit.new_zeros(len(rows)), unit])  # only the held-out rows' are read
-    every = replace(rows, x=x, y=y, aux=aux)
     found = _winner(
         _cross_fit([learner], every, method, generator, validation, unit), method, generator
     )

@@ -115,13 +115,17 @@ def _inputs(request: Request, table: pd.DataFrame) -> _Inputs:
     note = f"The only input is column {column!r}, through {name}."
     return _Inputs(encoder(raw).numpy(), [note], encoder, raw)
 
-# %% ../../nbs/app/46_fit.ipynb #cd175528
+# %% ../../nbs/app/46_fit.ipynb #7759fed6
 _TRAINING, _VALIDATION, _TEST = range(3)
 
 
 def _models(request: Request, encoder: _Encoder | None) -> dict[str, InvariantClassifier]:
     """The baselines and, last, the model that was asked for."""
-    shared = {"random_state": request.seed, "encoder": encoder, "verbose": request.progress}
+    shared: dict[str, Any] = {
+        "random_state": request.seed,
+        "encoder": encoder,
+        "verbose": request.progress,
+    }
     models = {
         f"{name} (frozen)" if request.finetune else name: InvariantClassifier(name, **shared)
         for name in ("plain", "reweighted")
@@ -147,8 +151,8 @@ def _tested(
     if absent := sorted(set(data.classes) - set(y[np.r_[training, held]])):
         raise ValueError(f"no training row has the label {absent[0]!r}")
 
-    def rows_at(index: np.ndarray) -> tuple:
-        return _safe_indexing(x, index), y[index], aux.array[index]
+    def rows_at(index: np.ndarray) -> _Part:
+        return _Part(_safe_indexing(x, index), y[index], aux.array[index])
 
     units = None if unit is None else unit[np.r_[training, held]]
     model.fit(*rows_at(training), rows_at(held) if len(held) else None, units)
@@ -178,7 +182,7 @@ def _unseen(request: Request, inputs: _Inputs, data: Labelled, unit: Tensor | No
 
     return _at_unseen_sites(attempt, list(models), data.rows, data.groups, unit)
 
-# %% ../../nbs/app/46_fit.ipynb #80ccb632
+# %% ../../nbs/app/46_fit.ipynb #b14b665a
 def _worst_mistakes(
     scores: Tensor, predicted: Tensor, test: np.ndarray, data: Labelled, request: Request
 ) -> list[tuple[Image.Image, str]]:
@@ -201,7 +205,9 @@ def _worst_mistakes(
 def _shown(candidates: pd.DataFrame) -> pd.DataFrame:
     """The columns of the candidates' table that a reader needs."""
     table = candidates.assign(on=candidates["on"].where(candidates["alpha"] > 0))
-    settings = "model|leaves|rounds|weighted|offsets|l2|alpha|on" + "|sigma" * ("mmd" in table)
+    settings = "model|hidden|leaves|rounds|weighted|offsets|l2|alpha|on" + "|sigma" * (
+        "mmd" in table
+    )
     figures = "loss|auroc|worst_shift|mmd.*|pvalue|effect_size|collapsed|outdone|failure|chosen"
     return table.filter(regex=f"^({settings}|{figures})$").dropna(axis=1, how="all")
 

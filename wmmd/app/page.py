@@ -56,7 +56,7 @@ def _readable(found: "Audit") -> pd.DataFrame:
     ]
     return pd.DataFrame([values for _, values in columns], [name for name, _ in columns]).T
 
-# %% ../../nbs/app/44b_page.ipynb #33fa98b0
+# %% ../../nbs/app/44b_page.ipynb #f25ddee7
 def _inline(picture: Image.Image | Figure) -> str:
     buffer = io.BytesIO()
     if isinstance(picture, Figure):
@@ -74,6 +74,10 @@ def _inline(picture: Image.Image | Figure) -> str:
 def _cell(value: object) -> str:
     if pd.isna(value):
         return "–"
+    if (
+        isinstance(value, float) and value > 1 and value.is_integer()
+    ):  # a count, in a column with gaps
+        return f"{value:.0f}"
     if isinstance(value, float):
         return f"{value:.0e}" if 0 < abs(value) < 5e-4 else f"{value:.3f}"
     return str(value)

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['to_pixels', 'ImageEncoder', 'Backbone', 'load_backbone']
 
-# %% ../../nbs/data/33_backbones.ipynb #b9eb04f8
+# %% ../../nbs/data/33_backbones.ipynb #d4cfc72e
 import hashlib
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import timm
@@ -38,7 +39,7 @@ class ImageEncoder(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return self.network(self.normalize(pixels / 255))
 
-# %% ../../nbs/data/33_backbones.ipynb #1a0afa21
+# %% ../../nbs/data/33_backbones.ipynb #e5d7b93d
 @dataclass(frozen=True)
 class Backbone:
     """A named encoder and the side, in pixels, of the pictures that it is given."""
@@ -59,16 +60,15 @@ class Backbone:
     @torch.no_grad()
     def embed(self, pixels: Tensor) -> Tensor:
         """Float32 features on the CPU, one row for each picture."""
-        device = next(self.encoder.parameters()).device
+        device = next(self.encoder.parameters(), pixels).device
         return self.encoder.eval()(pixels.to(device)).cpu()
 
-# %% ../../nbs/data/33_backbones.ipynb #49f6c3f9
+# %% ../../nbs/data/33_backbones.ipynb #74219f2c
 def _from_timm(name: str, size: int | None, pretrained: bool) -> tuple[ImageEncoder, int]:
     config = timm.get_pretrained_cfg(name)
     resized = config and config.fixed_input_size and size not in (None, config.input_size[-1])
-    network = timm.create_model(
-        name, pretrained=pretrained, num_classes=0, **({"img_size": size} if resized else {})
-    )
+    options: dict[str, Any] = {"img_size": size} if resized else {}
+    network = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     data = timm.data.resolve_model_data_config(network)
     return ImageEncoder(network, data["mean"], data["std"]), size or data["input_size"][-1]
 

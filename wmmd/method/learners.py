@@ -20,9 +20,9 @@ from .methods import _OFFSETS, _WEIGHTS, Method, _Grid, _penalised
 from .models import Heads, Outputs, Scorer, run_model
 from .trainer import Schedule, train
 
-# %% ../../nbs/method/28b_learners.ipynb #e390e7bd
+# %% ../../nbs/method/28b_learners.ipynb #a2a39626
 # From inputs to scores shaped (n, classes + groups): the label's, and then the aux's.
-_Scores = Callable[[Any], Tensor]
+_Scores = Scorer | Callable[[Any], Tensor]
 
 
 class _Learner(Protocol):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .loss import Objective
 from .weights import Rows
 
-# %% ../../nbs/method/20c_lessons.ipynb #bd2bf83f
+# %% ../../nbs/method/20c_lessons.ipynb #51dafc69
 _MOST_FOR_GUESS = 50_000  # rows: plenty for a linear model
 
 
@@ -29,8 +29,8 @@ def _aux_posterior(rows: Rows, generator: torch.Generator) -> Tensor:
     def inputs(part: Rows) -> Tensor:
         return torch.cat([part.x.cpu().double(), nn.functional.one_hot(part.y, rows.classes)], 1)
 
-    known = (rows.aux >= 0).nonzero()[:, 0]
-    known = rows[known[torch.randperm(len(known), generator=generator)[:_MOST_FOR_GUESS]]]
+    index = (rows.aux >= 0).nonzero()[:, 0]
+    known = rows[index[torch.randperm(len(index), generator=generator)[:_MOST_FOR_GUESS]]]
     seen, unknown = known.aux.unique(), rows[rows.aux < 0]
     posterior = torch.zeros(len(unknown), rows.groups, dtype=torch.float64)
     posterior[:, seen] = 1.0

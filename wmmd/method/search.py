@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['conclude', 'Fit', 'search', 'METHODS', 'Method', 'method_named']
 
-# %% ../../nbs/method/29_search.ipynb #c403ee91
+# %% ../../nbs/method/29_search.ipynb #62ce33ca
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -19,7 +19,7 @@ from .correction import Readout
 from .judge import _COLLAPSED
 from .learners import _heads, _Learner, _Scores
 from .loss import _Offset
-from .methods import METHODS, Method, method_named
+from .methods import _MOST_JUDGED, METHODS, Method, method_named
 from .models import Outputs, Scorer
 from .selection import Selection, validate
 from .strength import _Dial, _plain_readout
@@ -44,7 +44,7 @@ def _described(
     settings = learner.settings()
     return table.assign(**settings, slot=table.index)[[*settings, *table, "slot"]]
 
-# %% ../../nbs/method/29_search.ipynb #e317ad00
+# %% ../../nbs/method/29_search.ipynb #e264ed7c
 @dataclass(frozen=True)
 class _Field:
     """Every candidate, trained, with its scores on rows that it never saw."""
@@ -54,6 +54,7 @@ class _Field:
     held: Rows
     unit: Tensor | None
     entrants: list[tuple[_Learner, list[Any], int]]  # for each, its learner, models and slot
+    counts: Tensor  # of the cells, before any were thinned
 
 
 def _cross_fit(
@@ -69,6 +70,10 @@ def _cross_fit(
     folds = method._folds(rows, validation, unit, cross_fit, generator)
     if not all(training.any() and held.any() for training, held in folds):
         raise ValueError("there are too few rows, or units, to hold any out")
+    if len(folds) > 1 and rows.counts.max() > _MOST_JUDGED:  # scoring the rest would be wasted
+        judged = torch.zeros(len(rows), dtype=torch.bool)
+        judged[method._judged(replace(rows, x=rows.y), generator)] = True
+        folds = [(training, held & judged) for training, held in folds]
     models: list[list[Any]] = [[] for _ in learners]
     pieces: list[list[Tensor]] = [[] for _ in learners]
     tables = {}
@@ -87,6 +92,7 @@ def _cross_fit(
         replace(rows, x=rows.y)[order],
         None if unit is None else unit[order],
         [(learners[k], models[k], slot) for k, table in tables.items() for slot in table["slot"]],
+        rows.counts,
     )
 
 # %% ../../nbs/method/29_search.ipynb #e652843a
@@ -139,7 +145,7 @@ def conclude(
     )
     return selection, readout, prior, _notes(selection)
 
-# %% ../../nbs/method/29_search.ipynb #efc55e81
+# %% ../../nbs/method/29_search.ipynb #66021a75
 @dataclass(frozen=True)
 class _Found:
     """The winner of a search. `readout(scores(x))` are its logits, calibrated for `prior`."""
@@ -164,7 +170,7 @@ def _winner(
         return found
     kept = method._judged(field.held, generator)
     scores, rows = field.scores[selection.winner][kept], field.held[kept]
-    as_they_came = (field.held.counts.double() / rows.counts)[rows.y, rows.aux]
+    as_they_came = (field.counts.double() / rows.counts)[rows.y, rows.aux]
     plain = _plain_readout(scores, rows.y, as_they_came, rows.classes)
     shares = (rows.y.bincount(as_they_came, rows.classes) + 0.5) / as_they_came.sum()
     dial = _Dial(plain, shares, readout, prior)

@@ -95,8 +95,8 @@ class _Forest:
 
         return cls(boosters("label"), boosters("aux"))
 
-# %% ../../nbs/method/28c_trees.ipynb #41b66df2
-_MOST_ROWS = 200_000  # a fold then takes under half a minute at 50 columns
+# %% ../../nbs/method/28c_trees.ipynb #47bbafad
+_MOST_ROWS = 100_000  # trees this small gain little from more, and a million rows must take minutes
 
 
 class _TreeLearner:

@@ -36,7 +36,7 @@ def encode(name: str, values: Any) -> tuple[Tensor, list]:
         for row in combinations
     ]
 
-# %% ../../nbs/method/20_weights.ipynb #0d24664f
+# %% ../../nbs/method/20_weights.ipynb #006f64d4
 @dataclass(frozen=True)
 class Rows:
     """Inputs with their numbered labels. An `aux` of -1 is unknown."""
@@ -86,6 +86,11 @@ class Rows:
         shuffled = torch.randperm(len(self), generator=generator)
         cell = self.cell[shuffled]
         return torch.cat([shuffled[cell == c][:most] for c in range(self.classes * self.groups)])
+
+
+def _pooled(first: Rows, second: Rows) -> Rows:
+    x, y, aux = (torch.cat([getattr(first, k), getattr(second, k)]) for k in ("x", "y", "aux"))
+    return replace(first, x=x, y=y, aux=aux)
 
 # %% ../../nbs/method/20_weights.ipynb #c5d21cac
 def seeded(random_state: Any) -> torch.Generator:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/paper/54b_ablation.ipynb #c569fac9
+# %% ../../nbs/paper/54b_ablation.ipynb #a48e12af
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..method.learners import _GRIDS, _heads, _Learner
 from ..method.methods import _NEITHER, _OFFSETS, _WEIGHTS, METHODS, _penalised
-from ..method.search import _cross_fit, _Field, _winner
+from ..method.search import _cross_fit, _winner
 from ..method.trees import _TreeLearner
 from ..method.weights import Rows, seeded
 
@@ -33,7 +33,7 @@ def _every_combination(rows: Rows, with_trees: bool) -> list[_Learner]:
         learners.append(replace(heads, objectives=objectives))
     return learners
 
-# %% ../../nbs/paper/54b_ablation.ipynb #f1470faa
+# %% ../../nbs/paper/54b_ablation.ipynb #e8047503
 def _variants(rows: Rows, x: Tensor, seed: int, with_trees: bool) -> Iterator[tuple[str, Tensor]]:
     """The name of each variant, and its logits for `x`."""
     method = METHODS["auto"]
@@ -42,12 +42,11 @@ def _variants(rows: Rows, x: Tensor, seed: int, with_trees: bool) -> Iterator[tu
     for (trees, *switches), own in table.groupby(["trees", "weighted", "offsets", "mmd"]):
         for corrected in (False, True):
             width = rows.classes + rows.groups * corrected
-            narrowed = _Field(
-                field.table.loc[own.index].reset_index(drop=True),
-                [field.scores[k][:, :width] for k in own.index],
-                field.held,
-                None,
-                [field.entrants[k] for k in own.index],
+            narrowed = replace(
+                field,
+                table=field.table.loc[own.index].reset_index(drop=True),
+                scores=[field.scores[k][:, :width] for k in own.index],
+                entrants=[field.entrants[k] for k in own.index],
             )
             found = _winner(narrowed, method, seeded(seed))
             parts = zip(

@@ -86,9 +86,46 @@ def _audit(n: int = 1_000_000, sites: int = 30) -> pd.DataFrame:
         records, columns=["rows", "sites", "classes", "visits", "verdict", "seconds"]
     )
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #7dea2178
+# %% ../../nbs/paper/57_benchmarks.ipynb #19bba158
+def _timed_command(*arguments: str) -> dict[str, float]:
+    """The time and the peak memory of `wmmd ARGUMENTS`, in a process of its own. Linux only."""
+    # A child's own high-water mark, unlike its rusage, does not inherit ours.
+    script = (
+        "import sys, wmmd.cli; assert not wmmd.cli.main(); print(open('/proc/self/status').read())"
+    )
+    start = time.perf_counter()
+    status = subprocess.check_output(
+        [sys.executable, "-c", script, *arguments, "--quiet"], text=True
+    )
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024e-6
+    return {"seconds": time.perf_counter() - start, "peak_mb": peak}
+
+
+def _adult(data: Path | None) -> pd.DataFrame:
+    """Adult by sex: one fit of LightGBM, the default's search, and the whole of `wmmd fit`."""
+    from lightgbm import LGBMClassifier
+
+    from wmmd.app.estimator import InvariantClassifier
+
+    if data is None:
+        raise ValueError("this benchmark needs --data, a folder with tables/adult.csv")
+    path, seconds = data / "tables" / "adult.csv", {}
+    table = pd.read_csv(path)
+    X = pd.get_dummies(table.drop(columns=["income", "sex", "fnlwgt"])).to_numpy(float)
+    mmd2(torch.ones(2), [0, 1], sigma=1)  # compile
+    for model, aux in ((LGBMClassifier(verbose=-1), ()), (InvariantClassifier(), [table["sex"]])):
+        start = time.perf_counter()
+        model.fit(X, table["income"], *aux)
+        seconds[type(model).__name__] = time.perf_counter() - start
+    with tempfile.TemporaryDirectory() as out:
+        roles = "--label", "income", "--aux", "sex", "--ignore", "fnlwgt"
+        seconds["wmmd fit"] = _timed_command("fit", str(path), *roles, "--out", out)["seconds"]
+    found = pd.DataFrame(seconds.items(), columns=["name", "seconds"])
+    return found.assign(ratio=found["seconds"] / found["seconds"][0])
+
+
 def _table(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> pd.DataFrame:
-    """The whole of `wmmd fit` on a CSV of 50 features, in a process of its own. Linux only."""
+    """The whole of `wmmd fit` on a CSV of 50 features."""
     import pyarrow as pa
     import pyarrow.csv
 
@@ -100,29 +137,9 @@ def _table(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> pd.DataFrame:
         columns |= {f"c{k}": rng.choice(["red", "green", "blue"], n) for k in range(2)}
         with tempfile.TemporaryDirectory() as folder:
             pyarrow.csv.write_csv(pa.table({"y": y, "site": site, **columns}), f"{folder}/t.csv")
-            # A child's own high-water mark, unlike its rusage, does not inherit ours.
-            script = "import sys, wmmd.cli; assert not wmmd.cli.main(); print(open('/proc/self/status').read())"
-            arguments = [
-                "fit",
-                f"{folder}/t.csv",
-                "--label",
-                "y",
-                "--aux",
-                "site",
-                "--out",
-                f"{folder}/m",
-                "--quiet",
-            ]
-            start = time.perf_counter()
-            status = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
-            seconds = time.perf_counter() - start
-        records.append(
-            {
-                "rows": n,
-                "seconds": seconds,
-                "peak_mb": int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024e-6,
-            }
-        )
+            roles = "--label", "y", "--aux", "site"
+            cost = _timed_command("fit", f"{folder}/t.csv", *roles, "--out", f"{folder}/m")
+        records.append({"rows": n, **cost})
     return pd.DataFrame(records).assign(ratio=lambda table: table["seconds"] / table["seconds"][0])
 
 
@@ -144,7 +161,7 @@ def _workers() -> pd.DataFrame:
         {"workers": [1, 2], "seconds": seconds, "speed_up": seconds[0] / np.array(seconds)}
     )
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #1bd4e209
+# %% ../../nbs/paper/57_benchmarks.ipynb #266b51a2
 def hardware() -> str:
     """The processor or card, and the version of torch."""
     name = platform.processor() or platform.machine()
@@ -154,13 +171,14 @@ def hardware() -> str:
     return f"{torch.cuda.get_device_name() if torch.cuda.is_available() else cpu}, torch {torch.__version__}"
 
 
-def run_benchmark(name: str, folder: Path) -> str:
+def run_benchmark(name: str, folder: Path, *, data: Path | None = None) -> str:
     """Run one benchmark, save `bench.json` and any plot, and return the table as text."""
     timings: dict[str, Callable[[], pd.DataFrame]] = {
         "loss": _loss,
         "test": _test,
         "audit": _audit,
         "table": _table,
+        "adult": lambda: _adult(data),
         "workers": _workers,
     }
     if name in timings:

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['RIVALS', 'Trial', 'compare', 'summarise']
 
-# %% ../../nbs/paper/55_compare.ipynb #c75e524a
+# %% ../../nbs/paper/55_compare.ipynb #8e28b69d
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,14 +23,14 @@ from ..app.estimator import InvariantClassifier
 from ..files import atomic, digest, write_json
 from ..jobs import Result, identity, one_thread, run_jobs, stored_result
 from ..method.metrics import auroc, shift_curve, worst_group_accuracy
-from ..method.weights import Rows
+from ..method.weights import Rows, _pooled
 from .ablation import _variants
 from .claims import half_width
 from .experiment import gather
 from .rivals import _ANYWHERE, _ON_TABLES
 from .tasks import _NEEDS, _problems, _Source, _source, _Splits
 
-# %% ../../nbs/paper/55_compare.ipynb #6030ff1c
+# %% ../../nbs/paper/55_compare.ipynb #faa216df
 RIVALS = ("auto", "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T")
 _NOT_ABLATED = "birds", "digits-3x3"  # to save time, one generated task stands for all three
 
@@ -47,8 +47,7 @@ def _entries(
         chosen = {key: winner[key] for key in ("model", "hidden", "offsets", "alpha")}
         yield {"method": method, **chosen}, torch.from_numpy(model.predict_proba(test.x))
     if needed:
-        pooled = {k: torch.cat([getattr(training, k), getattr(held, k)]) for k in ("x", "y", "aux")}
-        rows = replace(training, **pooled)
+        rows = _pooled(training, held)
         for method, rival in (_ANYWHERE | (_ON_TABLES if is_table else {})).items():
             if method in installed:
                 yield {"method": method}, torch.from_numpy(rival(rows, test.x, seed))

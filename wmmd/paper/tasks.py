@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/paper/54c_tasks.ipynb #76a83de5
+# %% ../../nbs/paper/54c_tasks.ipynb #a229421f
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,9 +25,9 @@ from ..method.weights import Rows, deal, labelled, seeded
 from .experiment import Material, Stage, gather
 from .protocol import PROFILES
 
-# %% ../../nbs/paper/54c_tasks.ipynb #72f9d667
+# %% ../../nbs/paper/54c_tasks.ipynb #ed7d5bc0
 _Splits = tuple[Rows, Rows, Rows]  # training, validation and test
-_Source = _Splits | Rows | pd.DataFrame | Material | None
+_Source: TypeAlias = _Splits | Rows | pd.DataFrame | Material | None
 _NEEDS = {
     "waterbirds-resnet50": "waterbirds",
     "waterbirds-dinov2": "waterbirds-dinov2.npy",

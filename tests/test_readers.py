@@ -118,3 +118,30 @@ def test_cut_and_oversized_images_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 4000)
     with pytest.raises(ValueError, match="64×64 is over 4,000 pixels"):
         images.read_image(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize(
+    "saved", ["Café\r\nfever \r\n".encode("cp1252"), "Cafe\u0301\u00a0\rfever".encode("utf-16")]
+)
+def test_a_folder_of_texts_however_they_were_saved(tmp_path, saved):
+    (tmp_path / "north/ill").mkdir(parents=True)
+    for name in ("1.txt", "2.TXT", "scan.dcm", "Thumbs.db"):
+        (tmp_path / "north/ill" / name).write_bytes(saved)
+    with pytest.warns(UserWarning, match="1 of the 3 files .* not texts.*scan.dcm"):
+        assert _folder_table(tmp_path, True)["text"].tolist() == ["Café\nfever"] * 2
+
+
+@pytest.mark.parametrize(
+    "files, message",
+    [
+        ({"train/ill/1.txt": "a", "test/ill/1.txt": "b"}, "name splits"),
+        ({"north/ill/1.txt": " "}, "1.txt is empty"),
+        ({"north/ill/1.dcm": ""}, "holds no images"),
+    ],
+)
+def test_folders_that_are_refused(tmp_path, files, message):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        _folder_table(tmp_path, True)

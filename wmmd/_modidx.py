@@ -332,6 +332,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'wmmd.data.folders': { 'wmmd.data.folders._contents': ('data/folders.html#_contents', 'wmmd/data/folders.py'),
                                    'wmmd.data.folders._folder_table': ('data/folders.html#_folder_table', 'wmmd/data/folders.py'),
                                    'wmmd.data.folders._table_at': ('data/folders.html#_table_at', 'wmmd/data/folders.py'),
+                                   'wmmd.data.folders._text_in': ('data/folders.html#_text_in', 'wmmd/data/folders.py'),
                                    'wmmd.data.folders._walk': ('data/folders.html#_walk', 'wmmd/data/folders.py')},
             'wmmd.data.images': { 'wmmd.data.images._as_seen': ('data/images.html#_as_seen', 'wmmd/data/images.py'),
                                   'wmmd.data.images._to_eight_bits': ('data/images.html#_to_eight_bits', 'wmmd/data/images.py'),

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/32a_folders.ipynb #c52b4138
+# %% ../../nbs/data/32a_folders.ipynb #caf014ee
 import os
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -33,7 +34,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         else:
             yield folder / name
 
-# %% ../../nbs/data/32a_folders.ipynb #b6f6cfb7
+# %% ../../nbs/data/32a_folders.ipynb #09f0ecc1
 def _contents(root: Path) -> tuple[list[Path], bool]:
     """The files to use, relative to `root`, and whether they are texts."""
     files = [path.relative_to(root) for path in _walk(root)]
@@ -52,6 +53,14 @@ def _contents(root: Path) -> tuple[list[Path], bool]:
     return used, used is texts
 
 
+def _text_in(path: Path) -> str:
+    """The same text whichever system saved it, since a tokenizer could tell them apart."""
+    lines = unicodedata.normalize("NFC", read_text(path)).strip().splitlines()
+    if not lines:
+        raise ValueError(f"{path} is empty")
+    return "\n".join(" ".join(line.split()) for line in lines)
+
+
 def _folder_table(root: Path, labelled: bool) -> pd.DataFrame:
     """A row for each file. Unless it must be `labelled`, the tree may have any shape."""
     files, are_texts = _contents(root)
@@ -62,8 +71,10 @@ def _folder_table(root: Path, labelled: bool) -> pd.DataFrame:
     if not stray:
         columns["aux"] = [path.parts[0] for path in files]
         columns["label"] = [path.parts[1] for path in files]
+    if labelled and {"train", "test"} <= {name.lower() for name in columns["aux"]}:
+        raise ValueError(f"the first folders in {root} name splits, where they must name the aux")
     if are_texts:
-        columns["text"] = [read_text(root / path).strip() for path in files]
+        columns["text"] = [_text_in(root / path) for path in files]
     return pd.DataFrame(columns, range(1, len(files) + 1), dtype="string[pyarrow]")
 
 

@@ -42,7 +42,7 @@ class _Grid:
     paper: Sequence[Objective]
     l2s: Sequence[float]  # for the methods that have no penalty
 
-# %% ../../nbs/method/28a_methods.ipynb #8ab6a589
+# %% ../../nbs/method/28a_methods.ipynb #e740b9dc
 _FOLDS = 3  # each model sees two thirds of the rows, at twice the cost of one fit on all
 _HELD_OUT_PARTS = 4  # where one split must do, it holds out a quarter, as the paper's authors do
 _MOST_JUDGED = 20_000  # rows a cell: more would change no choice
@@ -94,6 +94,13 @@ class Method:
                 )
             if validation is None:
                 validation = deal(rows.cell, _HELD_OUT_PARTS, generator, unit) == 0
+            held = replace(rows, x=rows.y)[validation]
+            if len(held.y.unique()) < rows.classes:
+                raise ValueError("the rows that are held out for validation lack one of the labels")
+            if self.corrected and rows.groups > 1 and (held.counts > 0).sum(1).max() < 2:
+                raise ValueError(
+                    "no label has two aux values among the validation rows, so a leak can't show"
+                )
             return [(~validation, validation)]
         used = torch.ones(len(rows), dtype=torch.bool)
         if self.validation_only and validation is not None:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from wmmd.data import images
+from wmmd.data.folders import _folder_table
 from wmmd.data.tables import find_column, read_table
 from wmmd.data.values import decimal_mark, labels, numbers
 

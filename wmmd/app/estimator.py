@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InvariantClassifier', 'load']
 
-# %% ../../nbs/app/41_estimator.ipynb #1a5b4699
+# %% ../../nbs/app/41_estimator.ipynb #5b0d71bc
 import json
 import tempfile
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator, ClassifierMixin, is_classifier
+from sklearn.base import BaseEstimator, ClassifierMixin, is_regressor
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
@@ -114,7 +114,7 @@ def _learners_for(
     trees = [_TreeLearner(balancings)] if balancings and _suits_trees(featuriser, rows) else []
     return rows, [*_heads(features, method, best_device()), *trees]
 
-# %% ../../nbs/app/41_estimator.ipynb #22334087
+# %% ../../nbs/app/41_estimator.ipynb #4ed097d8
 def _checked_method(model: "InvariantClassifier") -> Method:
     """The model's method, if its other parameters go with it."""
     method, strength, estimator = method_named(model.method), model.strength, model.estimator
@@ -127,7 +127,8 @@ def _checked_method(model: "InvariantClassifier") -> Method:
     if not (isinstance(model.epochs, int | np.integer) and model.epochs > 0):
         raise ValueError(f"epochs must be a whole number above zero, not {model.epochs!r}")
     if estimator is not None:
-        if not (isinstance(estimator, BaseEstimator) and is_classifier(estimator)):
+        regresses = isinstance(estimator, BaseEstimator) and is_regressor(estimator)
+        if regresses or isinstance(estimator, type) or not hasattr(estimator, "predict"):
             raise ValueError(f"estimator must be a scikit-learn classifier, not {estimator!r}")
         if not method._balancings():
             raise ValueError(f"method {model.method!r} trains a network, and takes no estimator")

@@ -65,7 +65,7 @@ def _is_raw(X: Any) -> bool:
     first = next(iter(X), 0) if isinstance(X, list | pd.Series) else 0
     return isinstance(first, str | PathLike) or hasattr(first, "getbands")
 
-# %% ../../nbs/app/41_estimator.ipynb #21008819
+# %% ../../nbs/app/41_estimator.ipynb #00bbc92b
 _MOST_TREE_COLUMNS = 1000  # of a data frame; an array from `_WIDE` up is taken for an encoder's
 _MOST_TREE_OUTPUTS = 40  # classes and groups together
 
@@ -111,7 +111,11 @@ def _learners_for(
             _EstimatorLearner(model.estimator, given, training.classes, balancings)
         ]
     rows = replace(training.rows, x=features)
-    trees = [_TreeLearner(balancings)] if balancings and _suits_trees(featuriser, rows) else []
+    trees = (
+        [_TreeLearner(balancings, len(rows))]
+        if balancings and _suits_trees(featuriser, rows)
+        else []
+    )
     return rows, [*_heads(features, method, best_device()), *trees]
 
 # %% ../../nbs/app/41_estimator.ipynb #4ed097d8

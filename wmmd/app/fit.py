@@ -115,7 +115,7 @@ def _inputs(request: Request, table: pd.DataFrame) -> _Inputs:
     note = f"The only input is column {column!r}, through {name}."
     return _Inputs(encoder(raw).numpy(), [note], encoder, raw)
 
-# %% ../../nbs/app/46_fit.ipynb #7759fed6
+# %% ../../nbs/app/46_fit.ipynb #30c7504d
 _TRAINING, _VALIDATION, _TEST = range(3)
 
 
@@ -157,8 +157,10 @@ def _tested(
     units = None if unit is None else unit[np.r_[training, held]]
     model.fit(*rows_at(training), rows_at(held) if len(held) else None, units)
     x_test, order = _safe_indexing(x, test), pd.Index(model.classes_).get_indexer(data.classes)
-    predicted = pd.Index(data.classes).get_indexer(model.predict(x_test))
-    return torch.from_numpy(model.predict_proba(x_test)[:, order]), torch.from_numpy(predicted)
+    scores = torch.from_numpy(model.predict_proba(x_test)[:, order])
+    if model.class_prior is None:  # then the most probable class is the prediction
+        return scores, scores.argmax(1)
+    return scores, torch.from_numpy(pd.Index(data.classes).get_indexer(model.predict(x_test)))
 
 # %% ../../nbs/app/46_fit.ipynb #536b1e0c
 def _check_training(request: Request, data: Labelled, part: np.ndarray) -> list[str]:

@@ -68,9 +68,10 @@ _GRIDS = {
     ),
 }
 
-# %% ../../nbs/method/28b_learners.ipynb #419ca58d
+# %% ../../nbs/method/28b_learners.ipynb #173e47b0
 _BATCH = 256  # leaves the penalty dozens of rows in each cell
-_LEAST_STEPS, _MOST_STEPS = 250, 3000  # between these, two passes over the rows
+_LEAST_STEPS, _MOST_STEPS = 250, 1000  # between these, two passes over the rows
+_MOST_WIDE_STEPS = 3000  # more features have more to learn, and no trees beside them
 _LEARNING_RATE = 0.15  # for one feature
 _WARM_START = 0.25  # a penalty from the first step kills the units before they learn
 _WIDE = 256  # features from here up are an encoder's, and repeat themselves; a table's don't
@@ -88,7 +89,8 @@ def _drop_inputs(share: float, x: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _schedule(rows: int, width: int, hidden: int) -> Schedule:
-    steps = min(max(_LEAST_STEPS, 2 * rows // _BATCH), _MOST_STEPS)
+    most = _MOST_WIDE_STEPS if width >= _WIDE else _MOST_STEPS
+    steps = min(max(_LEAST_STEPS, 2 * rows // _BATCH), most)
     if hidden and width >= _WIDE:
         steps = max(steps, min(_DROPOUT_PASSES * rows // _BATCH, 2 * _LEAST_STEPS))
     rate = _LEARNING_RATE / width**0.5

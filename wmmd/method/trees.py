@@ -18,9 +18,10 @@ from .lessons import _Lesson
 from .loss import Objective, _Offset
 from .models import Outputs
 
-# %% ../../nbs/method/28c_trees.ipynb #d4eca693
+# %% ../../nbs/method/28c_trees.ipynb #96732b3b
 _SIZES = ((4, 150), (16, 100), (16, 300))  # leaves and rounds: for hundreds of rows, and for more
 _AUX_SIZE = (16, 80)  # the aux is the easy thing to learn, or it would be no shortcut
+_LARGE = 50_000  # rows: from here only the largest size is tried, and columns get fewer bins
 _BOOSTING = {
     "learning_rate": 0.08,
     "lambda_l2": 5,  # keeps a leaf of a few heavy rows from going far
@@ -45,6 +46,7 @@ def _boosted(
         "objective": "binary" if classes == 2 else "multiclass",
         "num_class": 1 if classes == 2 else classes,
         "num_leaves": leaves,
+        "max_bin": 63 if len(x) > _LARGE else 255,
         "num_threads": torch.get_num_threads(),
         "seed": int(torch.randint(2**31, (), generator=generator)),
     }
@@ -95,8 +97,8 @@ class _Forest:
 
         return cls(boosters("label"), boosters("aux"))
 
-# %% ../../nbs/method/28c_trees.ipynb #47bbafad
-_MOST_ROWS = 100_000  # trees this small gain little from more, and a million rows must take minutes
+# %% ../../nbs/method/28c_trees.ipynb #509e824e
+_MOST_ROWS = 80_000  # trees this small gain little from more, and a million rows must take minutes
 
 
 class _TreeLearner:
@@ -104,9 +106,10 @@ class _TreeLearner:
 
     cross_fits = True
 
-    def __init__(self, balancings: Sequence[Objective]) -> None:
-        self.objectives: Sequence[Objective] = [o for o in balancings for _ in _SIZES]
-        self.sizes = [size for _ in balancings for size in _SIZES]
+    def __init__(self, balancings: Sequence[Objective], rows: int = 0) -> None:
+        sizes = _SIZES[-1:] if rows > _LARGE else _SIZES
+        self.objectives: Sequence[Objective] = [o for o in balancings for _ in sizes]
+        self.sizes = [size for _ in balancings for size in sizes]
 
     def settings(self) -> dict[str, Any]:
         leaves, rounds = zip(*self.sizes, strict=True)

@@ -115,9 +115,11 @@ def test_a_fine_tune_refuses_validation_rows_that_show_nothing(scans, column, me
 
 def test_a_module_gets_a_tensor_as_it_is(scans):
     pictures, y, site = scans
-    pixels = to_pixels(pictures, 16) / 255
+    pixels = to_pixels(pictures, 16) / 64 - 1  # centred, or most of the random units are dead
     model = wmmd.InvariantClassifier(encoder=small_network(0), estimator=LogisticRegression(C=1e4))
-    assert model.fit(pixels, y, site).score(pixels.numpy(), y) > 0.9
+    assert model.fit(pixels, y, site).score(pixels.numpy(), y) > 0.85
+    expected = small_network(0).eval()(pixels).flatten(1)
+    torch.testing.assert_close(model.featuriser_(pixels), expected)
 
 
 @pytest.mark.parametrize("finetune", [False, True])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/34c_encoders.ipynb #d2cecdb2
+# %% ../../nbs/data/34c_encoders.ipynb #98f2d9bd
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from .backbones import Backbone, _is_for_images, _own_backbone, load_backbone, to_pixels
 from .features import default_cache, image_features
-from .featurisers import _plain, _State
+from .featurisers import _Array, _plain, _State
 from .folders import _folder_table
 from .images import _as_seen, read_image, survey
 from .sentences import SentenceEncoder, _as_published, _fingerprint, _TextEncoder
@@ -53,7 +53,7 @@ def _entries(X: Any, column: str | None) -> list:
         raise ValueError("X has no rows")
     return list(X[:, 0] if isinstance(X, np.ndarray) and X.shape[1:] == (1,) else X)
 
-# %% ../../nbs/data/34c_encoders.ipynb #82071510
+# %% ../../nbs/data/34c_encoders.ipynb #86d88ac7
 @dataclass
 class _Encoder:
     """A featuriser with a network, which is loaded when it is first needed."""
@@ -82,7 +82,7 @@ class _Encoder:
 
     def read(self, X: Any, validate: Callable[..., Any]) -> Any:
         if _is_matrix(X):
-            return validate(np.asarray(_plain(X)), dtype=[np.float32, np.float64])
+            return _Array().read(np.asarray(_plain(X)), validate)
         entries = _entries(X, self.column)
         for row, entry in enumerate(entries):
             if not isinstance(entry, self.takes):
@@ -90,7 +90,7 @@ class _Encoder:
         return entries
 
     def __call__(self, inputs: Any) -> Tensor:
-        return self._embedded(inputs) if isinstance(inputs, list) else torch.tensor(inputs)
+        return self._embedded(inputs) if isinstance(inputs, list) else _Array()(inputs)
 
     def tuned(self, network: nn.Module) -> Self:
         return replace(self, weights={k: v.cpu() for k, v in network.state_dict().items()})
@@ -112,8 +112,10 @@ class _Encoder:
         return copy.deepcopy(self.source)
 
     def _restored(self, network: nn.Module) -> None:
+        if not self.weights:
+            return
         try:
-            network.load_state_dict(self.weights or network.state_dict())
+            network.load_state_dict(self.weights)
         except RuntimeError as error:
             raise ValueError(f"the encoder is not the one that was saved: {error}") from error
 
@@ -243,15 +245,16 @@ class _Tensors(_Encoder):
         batches = inputs.split(4 * _AT_ONCE)
         return torch.cat([self.network.eval()(batch.to(best_device())).cpu() for batch in batches])
 
-# %% ../../nbs/data/34c_encoders.ipynb #38de7a73
+# %% ../../nbs/data/34c_encoders.ipynb #32a89d1d
 def _encoder_for(source: Any, X: Any, size: int | None, progress: bool) -> _Encoder:
     """The featuriser for the estimator's `encoder` argument, with its network loaded."""
     if isinstance(source, _Encoder):
         return source
     if not isinstance(source, str | PathLike | nn.Module):
         raise ValueError(f"encoder must be a name or a torch module, not {source!r}")
-    names = list(X) if isinstance(X, pd.DataFrame) else [getattr(X, "name", None)]
-    column = names[0] if len(names) == 1 and isinstance(X, pd.DataFrame | pd.Series) else None
+    column = X.name if isinstance(X, pd.Series) else None
+    if isinstance(X, pd.DataFrame) and X.shape[1] == 1:
+        column = X.columns[0]
     if not isinstance(source, nn.Module):
         source = str(source)
         is_text = not _is_for_images(source)

@@ -28,7 +28,7 @@ from .weights import Rows
 # Programs import the methods from here too.
 _all_ = ["METHODS", "Method", "method_named"]
 
-# %% ../../nbs/method/29_search.ipynb #5a1b2e26
+# %% ../../nbs/method/29_search.ipynb #5eee670e
 def _described(
     learner: _Learner, outputs: Outputs, held: Rows, method: Method, generator: torch.Generator
 ) -> pd.DataFrame:
@@ -42,9 +42,9 @@ def _described(
         figures = validate(survivors, held, [objectives[k] for k in finite], True, generator)
         table = table.join(figures.set_axis(finite).drop(columns=table.columns, errors="ignore"))
     settings = learner.settings()
-    return table.assign(**settings, slot=table.index)[[*settings, *table, "slot"]]
+    return table.assign(**settings)[[*settings, *table]]
 
-# %% ../../nbs/method/29_search.ipynb #e264ed7c
+# %% ../../nbs/method/29_search.ipynb #6a917deb
 @dataclass(frozen=True)
 class _Field:
     """Every candidate, trained, with its scores on rows that it never saw."""
@@ -87,11 +87,11 @@ def _cross_fit(
 
     order = torch.cat([held.nonzero()[:, 0] for _, held in folds])
     return _Field(
-        pd.concat(tables.values(), ignore_index=True).drop(columns="slot"),
+        pd.concat(tables.values(), ignore_index=True),
         [candidate for parts in pieces for candidate in torch.cat(parts, 1)],
         replace(rows, x=rows.y)[order],
         None if unit is None else unit[order],
-        [(learners[k], models[k], slot) for k, table in tables.items() for slot in table["slot"]],
+        [(learners[k], models[k], slot) for k, table in tables.items() for slot in table.index],
         rows.counts,
     )
 

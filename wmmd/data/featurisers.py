@@ -5,26 +5,40 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/34b_featurisers.ipynb #5ac71ccc
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+# %% ../../nbs/data/34b_featurisers.ipynb #f3a93a2c
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from .columns import Column, featurise
+from .columns import Column, _Cells
+from .mismatches import _is_in_order, _likely_mark, _Mismatch, _mismatches
+from .numerals import _proven_marks
+from .records import _elements
+from .tables import _finder, _without_copies
+from .values import _MOST_CODES, _measurement
 
-# %% ../../nbs/data/34b_featurisers.ipynb #418f6323
+# %% ../../nbs/data/34b_featurisers.ipynb #05ea6d0f
 _State = tuple[dict[str, Any], dict[str, Tensor]]  # entries for model.json, and tensors
 
 
 class _Featuriser(Protocol):
     def read(self, X: Any, validate: Callable[..., Any]) -> Any:
         """The inputs, checked, with one entry a row."""
+
+    def settled(self, parts: Sequence[Any]) -> Self:
+        """The featuriser once it has seen all that `read` gave in training."""
+
+    def mismatches(self, inputs: Any) -> list[_Mismatch]:
+        """How what `read` gave differs from that."""
 
     def __call__(self, inputs: Any) -> Any:
         """The features of what `read` gave."""
@@ -38,48 +52,149 @@ def _plain(values: Any) -> Any:
         return values
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
-# %% ../../nbs/data/34b_featurisers.ipynb #3e7d33f0
+# %% ../../nbs/data/34b_featurisers.ipynb #58de9c61
+@dataclass(frozen=True)
 class _Array:
     """Numbers that are features already."""
+
+    columns: list[Column] = field(default_factory=list, repr=False)
 
     def read(self, X: Any, validate: Callable[..., Any]) -> np.ndarray:
         return validate(_plain(X), dtype=[np.float32, np.float64])
 
+    def settled(self, parts: Sequence[np.ndarray]) -> Self:
+        joined = (_Cells(np.concatenate(c)) for c in zip(*(part.T for part in parts), strict=True))
+        return replace(self, columns=[Column._of(str(k), cells) for k, cells in enumerate(joined)])
+
+    def mismatches(self, inputs: np.ndarray) -> list[_Mismatch]:
+        ends = zip(self.columns, inputs.min(0).tolist(), inputs.max(0).tolist(), strict=False)
+        odd = [k for k, end in enumerate(ends) if not _is_in_order(*end)]
+        columns, cells = [self.columns[k] for k in odd], [_Cells(inputs[:, k]) for k in odd]
+        return _mismatches(columns, cells, pd.RangeIndex(len(inputs)), len(self.columns))
+
     def __call__(self, inputs: np.ndarray) -> Tensor:
+        capped = {k: c._capped(inputs[:, k]) for k, c in enumerate(self.columns) if c.width > 1}
+        if capped:
+            inputs = np.column_stack(
+                [inputs, *(e for _, *beyond in capped.values() for e in beyond)]
+            )
+            inputs[:, list(capped)] = np.transpose([values for values, *_ in capped.values()])
         return torch.from_numpy(np.require(inputs, requirements=["C", "W"]))
 
     def state(self) -> _State:
-        return {}, {}
+        return {"array_columns": [vars(column) for column in self.columns]}, {}
+
+# %% ../../nbs/data/34b_featurisers.ipynb #d54ae35d
+def _columns_of(frame: pd.DataFrame) -> dict[Any, pd.Series]:
+    def flattened() -> Iterator[tuple[Any, pd.Series]]:
+        for name, cells in frame.items():
+            first = (
+                cells.dropna()[:1].tolist()
+                if cells.dtype.kind == "O" and not is_text(cells)
+                else []
+            )
+            if not (first and isinstance(first[0], list | np.ndarray)):
+                yield name, cells
+                continue
+            try:
+                elements = _elements(name, pa.array(cells, from_pandas=True))
+            except pa.ArrowException as error:
+                raise ValueError(f"column {name!r} holds no vectors of numbers: {error}") from error
+            for title, values in elements.items():
+                yield title, pd.Series(np.asarray(values, float), cells.index, name=title)
+
+    def is_text(cells: pd.Series) -> bool:
+        return isinstance(cells.dtype, pd.StringDtype)
+
+    return _without_copies(flattened(), "X", key=str)
+
+# %% ../../nbs/data/34b_featurisers.ipynb #e05a3810
+def _first_reading(cells: pd.Series) -> _Cells:
+    if pd.api.types.is_numeric_dtype(cells.dtype):
+        return _Cells.as_numbers(cells)
+    text = _Cells.as_text(cells)
+    names = text.names or []
+    if cells.dtype != "category" and len(names) > _MOST_CODES + 1:
+        is_string = pd.api.types.infer_dtype(cells) == "string"
+        are_codes = is_string and all(name.isdigit() for name in names if name)
+        if not are_codes and (values := _measurement(cells, ".", lenient=True)) is not None:
+            return _Cells(values)
+    return text
 
 
 @dataclass(frozen=True)
-class _Table:
-    """A data frame's columns. They are found by name if they are `named`, and else by position."""
+class _Sheet:
+    """The cells of a model's columns, and the names of the rows."""
 
-    columns: list[Column]
+    cells: list[_Cells]
+    index: pd.Index
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+# %% ../../nbs/data/34b_featurisers.ipynb #73b20481
+@dataclass(frozen=True)
+class _Table:
+    """A data frame's columns. `named` is whether their names were all strings."""
+
+    columns: list[Column] = field(repr=False)
     named: bool
+    decimal: str | None = None  # for numbers that come as text
 
     @classmethod
     def learn(cls, frame: pd.DataFrame) -> Self:
-        columns = [Column.learn(str(name), cells) for name, cells in frame.items()]
-        return cls(columns, all(isinstance(name, str) for name in frame))
+        named = _columns_of(frame)
+        columns = [Column._of(str(name), _first_reading(cells)) for name, cells in named.items()]
+        return cls(columns, all(isinstance(name, str) for name in named))
 
-    def read(self, X: Any, validate: Callable[..., Any]) -> pd.DataFrame:
-        if self.named and isinstance(X, pd.DataFrame):
-            return X
-        if isinstance(X, pd.DataFrame):
-            validate(X, skip_check_array=True)
-        else:
+    def read(self, X: Any, validate: Any = None) -> _Sheet:
+        if not isinstance(X, pd.DataFrame):
             X = pd.DataFrame(validate(_plain(X), dtype=None, ensure_all_finite=False))
-        return X.set_axis([column.name for column in self.columns], axis=1)
+            X = X.set_axis([column.name for column in self.columns], axis=1)
+        if len(X) == 0:
+            raise ValueError("X has no rows")
+        proven = cache(partial(_proven_marks, X))
 
-    def __call__(self, inputs: pd.DataFrame) -> Tensor:
-        return featurise(self.columns, inputs)
+        def mark(column: Column, readings: dict[str, np.ndarray]) -> str | None:
+            usual = None if proven() or X.attrs.get("delimiter") == ";" else "."
+            return _likely_mark(column, readings, proven()) or usual
+
+        pairs = zip(self.columns, self._matched(X), strict=True)
+        return _Sheet(
+            [c._read(cells, self.decimal or partial(mark, c)) for c, cells in pairs], X.index
+        )
+
+    def _matched(self, frame: pd.DataFrame) -> list[pd.Series]:
+        given = _columns_of(frame)
+        try:
+            return [given[name] for name in map(_finder(given), (c.name for c in self.columns))]
+        except ValueError as error:
+            if self.named or len(given) != len(self.columns):
+                raise
+            if list(given) != list(range(len(given))):
+                warnings.warn(f"Columns are matched by position, since {error}", stacklevel=2)
+            return list(given.values())
+
+    def settled(self, parts: Sequence[_Sheet]) -> Self:
+        if len(parts) == 1:
+            return self
+        pieces = zip(self.columns, *(part.cells for part in parts), strict=True)
+        return replace(self, columns=[Column._of(c.name, _Cells.joined(p)) for c, *p in pieces])
+
+    def mismatches(self, inputs: _Sheet) -> list[_Mismatch]:
+        return _mismatches(self.columns, inputs.cells, inputs.index, len(self.columns))
+
+    def __call__(self, inputs: _Sheet) -> Tensor:
+        features = np.empty((sum(c.width for c in self.columns), len(inputs)), np.float32)
+        pairs = zip(self.columns, inputs.cells, strict=True)
+        for k, feature in enumerate(f for column, cells in pairs for f in column._features(cells)):
+            features[k] = feature
+        return torch.from_numpy(features).T.contiguous()
 
     def state(self) -> _State:
-        return {"columns": [asdict(column) for column in self.columns]}, {}
+        return {"columns": [vars(column) for column in self.columns]}, {}
 
-# %% ../../nbs/data/34b_featurisers.ipynb #2019718b
+# %% ../../nbs/data/34b_featurisers.ipynb #ed13eaff
 class _AsGiven:
     """Whatever a scikit-learn estimator takes."""
 
@@ -89,6 +204,12 @@ class _AsGiven:
         elif not isinstance(X, pd.DataFrame | pd.Series | list):
             X = np.asarray(_plain(X))
         return validate(X, skip_check_array=True) if getattr(X, "ndim", 2) == 2 else X
+
+    def settled(self, parts: Sequence[Any]) -> Self:
+        return self
+
+    def mismatches(self, inputs: Any) -> list[_Mismatch]:
+        return []
 
     def __call__(self, inputs: Any) -> Any:
         return inputs

@@ -5,182 +5,182 @@
 # %% auto #0
 __all__ = ['MAX_ROWS', 'MAX_BYTES', 'read_table', 'find_column', 'write_table']
 
-# %% ../../nbs/data/31_tables.ipynb #28af4e1c
+# %% ../../nbs/data/31_tables.ipynb #a0135622
 import csv
 import difflib
-import io
+import gzip
 import re
 import zipfile
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from itertools import islice
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from .text import fold, read_text
+from .delimited import _delimited, _row_counts
+from .records import _json_lines, _parquet, _workbook
+from .spellings import _Lookup, _spelling
+from .text import _decoded, fold
 from ..files import atomic
 
-# %% ../../nbs/data/31_tables.ipynb #ac192764
-def _header_row(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
-    names = {fold(name) for name in wanted}
-    for number, row in enumerate(rows):
-        if names and names <= {fold(cell) for cell in row}:
-            return number
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    usual = Counter(filter(None, filled)).most_common(1)
-    return next(k for k, count in enumerate(filled) if count >= usual[0][0] * 0.75) if usual else 0
-
-
-def _frame(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> pd.DataFrame:
-    """The rows from the header down, with short ones padded."""
-    return pd.DataFrame(rows[_header_row(rows[:200], wanted) :], dtype="string[pyarrow]")
-
-# %% ../../nbs/data/31_tables.ipynb #470185c1
-def _delimiter(sample: str, wanted: Sequence[str]) -> str:
-    def merit(delimiter: str) -> tuple[bool, int, int]:
-        rows = list(islice(csv.reader(io.StringIO(sample, newline=""), delimiter=delimiter), 200))
-        width, count = (Counter(len(row) for row in rows if row).most_common(1) or [(0, 0)])[0]
-        header = {fold(cell) for cell in rows[_header_row(rows, wanted)]}
-        return bool(wanted) and header >= set(map(fold, wanted)), count * (width > 1), len(header)
-
-    return max(",;\t|", key=merit)
-
-
-def _delimited(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
-    text = read_text(path)
-    if not text or text.isspace():
-        raise ValueError(f"{path} is empty")
-    if hint := re.match(r'"?sep=(.)"?\s*[\r\n]', text):  # Excel's way to name the delimiter
-        text = text[hint.end() :]
-    sample = text[:2_000_000]
-    delimiter = hint[1] if hint else _delimiter(sample, wanted)
-    reader = csv.reader(io.StringIO(sample, newline=""), delimiter=delimiter)
-    rows, ends = zip(*((row, reader.line_num) for row in islice(reader, 200)), strict=True)
-    header = _header_row(rows, wanted)
-    above = islice(io.StringIO(sample, newline=""), ends[header - 1] if header else 0)
-    data, names = text[sum(map(len, above)) :].encode(), [str(k) for k in range(len(rows[header]))]
-    del text
-    # Arrow takes a quote that is never closed, or one after a space, in silence.
-    if data.count(b'"') % 2 == 0 and f'{delimiter} "'.encode() not in data:
-        with suppress(pa.ArrowInvalid):
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(column_names=names),
-                pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-            )
-            frame = table.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
-            frame.attrs["delimiter"] = delimiter
-            return frame
-    lines = io.StringIO(data.decode(), newline="")
-    body = list(
-        csv.reader(
-            lines, delimiter=delimiter, skipinitialspace=True, strict=data.count(b'"') % 2 == 1
-        )
-    )
-    for number, row in enumerate(body, header + 1):
-        if any(cell.strip() for cell in row[len(names) :]):
-            raise ValueError(
-                f"row {number} of {path} has {len(row)} cells under a header of {len(names)}"
-            )
-    frame = pd.DataFrame(body, dtype="string[pyarrow]")
-    frame.attrs["delimiter"] = delimiter
-    return frame
-
-# %% ../../nbs/data/31_tables.ipynb #4ad575d5
-def _workbook(path: Path, wanted: Sequence[str]) -> pd.DataFrame:
-    """The first sheet that has the wanted columns, or else the first with anything in it."""
-    sheets = pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="openpyxl")
-    frames = [_frame(sheet.to_numpy().tolist(), wanted) for sheet in sheets.values() if sheet.size]
-    if not frames:
-        raise ValueError(f"{path} is empty")
-    return max(frames, key=lambda frame: set(map(fold, wanted)) <= set(map(fold, frame.iloc[0])))
-
-
-def _parquet(path: Path) -> pd.DataFrame:
-    file = pyarrow.parquet.ParquetFile(path)
-    _check_size(path, file.metadata.num_rows)
-    table, columns = file.read(), {}
-    for k, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
-        if not name.startswith("__index_level_"):
-            cells = pa.chunked_array(
-                [[name], *column.cast(pa.large_string()).chunks], pa.large_string()
-            )
-            columns[k] = pd.arrays.ArrowStringArray(cells)
-    return pd.DataFrame(columns)
-
-# %% ../../nbs/data/31_tables.ipynb #9da7e15f
+# %% ../../nbs/data/31_tables.ipynb #b4cea65c
 MAX_ROWS, MAX_BYTES = 20_000_000, 8 * 2**30
 
 
-def _check_size(path: Path, rows: int = 0) -> None:
-    if rows > MAX_ROWS or path.stat().st_size > MAX_BYTES:
+def _check_size(path: Path, size: int = 0, rows: int = 0) -> None:
+    if rows > MAX_ROWS or size > MAX_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_ROWS:,} rows or {MAX_BYTES >> 30} GiB")
 
 
+def _text_within_limits(path: Path, opener: Callable[..., Any], is_json: bool) -> str:
+    with opener(path, "rb") as file:
+        for rows in _row_counts(file, quoted=not is_json):
+            _check_size(path, file.tell(), rows - 1)
+        file.seek(0)
+        return _decoded(file.read(), path)
+
+# %% ../../nbs/data/31_tables.ipynb #e1a5ba0d
+_JSON = re.compile(rb'[^ -~]*\s*(\[\s*)?\{\s*"')
+_NOT_READ = {
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel file",
+    b"BZh91AY": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"ARROW1": "a Feather file",
+    b"SQLite format": "an SQLite database",
+    b"\x93NUMPY": "a NumPy array",
+    b"\x89HDF": "an HDF5 file",
+    b"<stata_dta>": "a Stata file",
+    b"$FL2": "an SPSS file",
+}
+
+
+def _columns_in(path: Path, wanted: set[str]) -> tuple[list[pa.Array], str | None]:
+    """Each column's name and cells, and the delimiter if the file has one."""
+    with path.open("rb") as file:
+        opener: Callable[..., Any] = gzip.open if file.read(2) == b"\x1f\x8b" else open
+    with opener(path, "rb") as file:
+        start = file.read(256)
+    kind = next((kind for magic, kind in _NOT_READ.items() if start.startswith(magic)), None)
+    if start.startswith(b"PAR1"):
+        parquet = pyarrow.parquet.ParquetFile(path)
+        _check_size(path, rows=parquet.metadata.num_rows)
+        return _parquet(parquet, path, wanted), None
+    if start.startswith(b"PK\3\4"):
+        with zipfile.ZipFile(path) as archive:
+            if "[Content_Types].xml" in archive.namelist():
+                return _workbook(path, wanted), None
+        kind = "a zip archive, or an OpenDocument file"
+    if kind:
+        raise ValueError(f"{path} is {kind}: give CSV, gzip CSV, JSON Lines, Parquet or xlsx")
+    if _JSON.match(start.replace(b"\0", b"")):
+        return _json_lines(_text_within_limits(path, opener, True), path, wanted), None
+    return _delimited(_text_within_limits(path, opener, False), path, wanted)
+
+# %% ../../nbs/data/31_tables.ipynb #88a6fe98
+def _tidied(columns: list[pa.Array]) -> list[tuple[str, pa.Array]]:
+    """The name and the cells of each column that has either."""
+    filled = pc.not_equal(pa.chunked_array(columns), "").to_numpy().reshape(len(columns), -1)
+    columns = [column for column, used in zip(columns, filled.any(1), strict=True) if used]
+    kept = filled.any(0)[1:]
+    if len(columns) > 1:
+        again = np.flatnonzero(pc.equal(columns[0][1:], columns[0][0])) + 1
+        for column in columns:
+            if len(again):
+                again = again[np.asarray(pc.equal(column.take(again), column[0]))]
+        kept[again - 1] = False
+    mask = None if kept.all() else pa.array(kept)
+    return [
+        (cells[0].as_py() or f"column {k}", cells[1:] if mask is None else cells[1:].filter(mask))
+        for k, cells in enumerate(columns, 1)
+    ]
+
+# %% ../../nbs/data/31_tables.ipynb #2b8a22d6
+def _without_copies(named: Iterable[tuple[Any, Any]], where: Any, key: Callable = fold) -> dict:
+    """The columns by name."""
+
+    def spelt(cells: Any) -> np.ndarray:
+        codes, found = pd.factorize(pd.Series(cells))
+        return np.array([*map(_spelling, found), ""], object)[codes]
+
+    first: dict[Any, tuple[Any, Any]] = {}
+    for name, cells in named:
+        earlier, same_name = first.setdefault(key(name), (name, cells))
+        if same_name is not cells and (differ := spelt(same_name) != spelt(cells)).any():
+            raise ValueError(
+                f"{where} has more than one column named {earlier!r}, and they differ in"
+                f" {differ.sum():,} rows: rename one"
+            )
+    return dict(first.values())
+
+# %% ../../nbs/data/31_tables.ipynb #b0f74ee1
 def read_table(path: Path, wanted: Sequence[str] = ()) -> pd.DataFrame:
     """The table as trimmed strings, indexed by data row from 1. `wanted` helps find the header."""
-    _check_size(path)
-    with path.open("rb") as file:
-        magic = file.read(4)
+    _check_size(path, path.stat().st_size)
     try:
-        if magic == b"PAR1":
-            cells = _parquet(path)
-        elif magic == b"PK\3\4":
-            cells = _workbook(path, wanted)
-        elif magic == b"\xd0\xcf\x11\xe0":
-            raise ValueError(f"{path} is an old or encrypted Excel file: save it as xlsx or CSV")
-        else:
-            cells = _delimited(path, wanted)
-    except (pa.ArrowException, zipfile.BadZipFile, KeyError, csv.Error) as error:
+        columns, delimiter = _columns_in(path, set(map(fold, wanted)))
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"the gzip file {path} is damaged or cut short: {error}") from error
+    except (pa.ArrowException, zipfile.BadZipFile, KeyError) as error:
         raise ValueError(f"cannot read the table {path}: {error}") from error
-    _check_size(path, len(cells))
-    for name in cells:
-        cells[name] = cells[name].fillna("").str.strip()
-    filled = cells != ""
-    cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
-    names = [name or f"column {k}" for k, name in enumerate(cells.iloc[0], 1)] if len(cells) else []
-    if repeated := [name for name, count in Counter(map(fold, names)).items() if count > 1]:
-        raise ValueError(f"{path} has more than one column named {repeated[0]!r}")
-    if len(cells) < 2:
+    named = _without_copies(_tidied(columns) if columns else [], path)
+    if not (rows := len(next(iter(named.values()), []))):
         raise ValueError(f"{path} has no rows under its header")
-    table = cells.iloc[1:].set_axis(names, axis=1)
-    again = (table[names[0]] == names[0]) & (table[names[-1]] == names[-1])
-    if len(names) > 1 and again.any():  # files joined end to end repeat their header
-        table = table[~(again & (table == names).all(axis=1))]
-    return table.set_axis(pd.RangeIndex(1, len(table) + 1))
+    _check_size(path, rows=rows)
+    cells = {name: pd.arrays.ArrowStringArray(column) for name, column in named.items()}
+    table = pd.DataFrame(cells, pd.RangeIndex(1, rows + 1), copy=False)
+    table.attrs = {"delimiter": delimiter} if delimiter else {}
+    return table
 
-# %% ../../nbs/data/31_tables.ipynb #cec04e82
+# %% ../../nbs/data/31_tables.ipynb #a3e41b66
+def _finder(names: Iterable) -> Callable[[Any], Any]:
+    lookup = _Lookup(names, (str, fold, _spelling))
+
+    def find(name: Any) -> Any:
+        if (place := lookup(name)) >= 0:
+            return lookup.known[place]
+        spellings = {fold(known): known for known in lookup.known}
+        near = difflib.get_close_matches(fold(name), spellings, 1)
+        listed = ", ".join(map(str, lookup.known[:12])) + (", …" if len(spellings) > 12 else "")
+        hint = f"did you mean {spellings[near[0]]!r}?" if near else f"the columns are {listed}"
+        raise ValueError(f"there is no column {name!r}: {hint}")
+
+    return find
+
+
 def find_column(names: Iterable[str], name: str) -> str:
     """The table's own spelling of `name`."""
-    spellings = {fold(known): known for known in names}
-    if fold(name) in spellings:
-        return spellings[fold(name)]
-    near = difflib.get_close_matches(fold(name), spellings, 1)
-    listed = ", ".join(map(str, islice(spellings.values(), 12))) + (
-        ", …" if len(spellings) > 12 else ""
-    )
-    hint = f"did you mean {spellings[near[0]]!r}?" if near else f"the columns are {listed}"
-    raise ValueError(f"there is no column {name!r}: {hint}")
+    return _finder(names)(name)
 
-# %% ../../nbs/data/31_tables.ipynb #23a7e08d
+# %% ../../nbs/data/31_tables.ipynb #81226812
+def _defused(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    if not pc.any(pc.match_substring_regex(cells, r"^([=@\t\r]|[+-]($|[\d.,]*[^\d.,]))")).as_py():
+        return cells
+    is_number = pc.match_substring_regex(cells, r"^[+-]([\d.,]+([eE][+-]?\d+)?%?|inf)$")
+    defused = pc.replace_substring_regex(cells, r"^([=+\-@\t\r])", r"'\1")
+    return pc.if_else(is_number, cells, defused)
+
+# %% ../../nbs/data/31_tables.ipynb #52c728e3
 def write_table(table: pd.DataFrame, path: Path) -> None:
     """Save as UTF-8 CSV in which text stays text."""
-
-    def defused(cells: pd.Series) -> pd.Series:
-        if pd.api.types.is_numeric_dtype(cells):
-            return cells
-        cells = cells.astype("string[pyarrow]").fillna("")
-        risky = cells.str.match(r"[=+\-@\t\r]") & ~cells.str.fullmatch(
-            r"[+-][\d.,]+([eE][+-]?\d+)?%?"
-        )
-        return cells.mask(risky, "'" + cells)
-
-    safe = table.apply(defused).set_axis(defused(table.columns.to_series()), axis=1)
-    with atomic(path) as draft:
-        safe.to_csv(draft, index=False)
+    is_text = [isinstance(kind, pd.StringDtype) for kind in table.dtypes]
+    arrays = (cells.array for _, cells in table.items())
+    texts = [a if text else a.astype("string") for a, text in zip(arrays, is_text, strict=True)]
+    columns = [pa.chunked_array(text.__arrow_array__()).combine_chunks() for text in texts]
+    cells = _defused(pa.chunked_array([c.cast(pa.large_string()) for c in columns]))
+    cells, rows = cells.combine_chunks(), len(table)
+    safe = pa.table({str(k): cells.slice(k * rows, rows) for k in range(len(columns))})
+    header = _defused(pa.chunked_array([list(map(str, table.columns))])).to_pylist()
+    # Arrow quotes all of the text or none of it.
+    quoting = "needed" if re.search(rb'[,"\r\n]', cells.buffers()[-1] or b"") else "none"
+    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
+    with atomic(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerow(header)
+        file.flush()
+        pyarrow.csv.write_csv(safe, file.buffer, options)

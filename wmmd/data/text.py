@@ -5,28 +5,32 @@
 # %% auto #0
 __all__ = ['read_text', 'fold']
 
-# %% ../../nbs/data/30_text.ipynb #00ba044b
-import codecs
+# %% ../../nbs/data/30_text.ipynb #983f4b9b
+import math
 import unicodedata
 from pathlib import Path
 
-# %% ../../nbs/data/30_text.ipynb #f1a4aef0
-def read_text(path: Path) -> str:
-    """Decode by the byte-order mark if there is one, else as UTF-8, else as Windows-1252."""
-    data = path.read_bytes()
-    encodings = ["utf-8-sig", "cp1252"]
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif 0 in data[:2]:  # UTF-16 with no mark
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding).rstrip("\0\x1a")
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
+from charset_normalizer import from_bytes
+
+# %% ../../nbs/data/30_text.ipynb #71f0a4ef
+_TRUST = {"utf_16": 0, "utf_8": 1, "cp1252": 2}
+_UNMARKED = ["utf_16_le", "utf_16_be"]  # nearly any bytes decode so, but real text has zero bytes
+
+
+def _decoded(data: bytes, path: Path) -> str:
+    allowed = [*_TRUST, *(_UNMARKED if 0 in data else [])]
+    readings = from_bytes(
+        data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False
+    )
+    for reading in sorted(readings, key=lambda r: _TRUST.get(r.encoding, len(_TRUST))):
+        if "\0" not in (text := str(reading).rstrip("\0\x1a")):
             return text
     raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or Windows-1252."""
+    return _decoded(path.read_bytes(), path)
 
 # %% ../../nbs/data/30_text.ipynb #a543f3f6
 def fold(text: object) -> str:

@@ -5,95 +5,86 @@
 # %% auto #0
 __all__ = ['decimal_mark', 'numbers', 'labels', 'splits', 'paths']
 
-# %% ../../nbs/data/31a_values.ipynb #1681acad
+# %% ../../nbs/data/31a_values.ipynb #53483b7d
 import logging
-from contextlib import suppress
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
+from wmmd.data.numerals import (
+    _Decimal,
+    _error_at,
+    _matches,
+    _Numerals,
+    _plain_numbers,
+    _proven_marks,
+    _text,
+)
+from .spellings import _GAPS, _NOT_THERE, _merged
 from .text import fold
 
-# %% ../../nbs/data/31a_values.ipynb #ec9f4e8a
-_NOT_THERE = ["", "nan", "n/a", "#n/a", "null", "<na>", "?", "-", "–", "—"]
-_NO_NUMBER = [*_NOT_THERE, "na", "none", ".", "--", "#div/0!", "#value!", "#num!", "#ref!"]
-_FORMS = {
-    mark: rf"[+-]?((\d+|[1-9]\d{{0,2}}([{other}]\d{{2,3}})*[{other}]\d{{3}})([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?"
-    for mark, other in (".,", ",.")
-}
-
-
-def _bare(cells: pd.Series) -> pd.Series:
-    """The cells that hold something, without signs of currency, per cent or grouping by spaces."""
-    cells = cells.str.lower()
-    cells = cells[~cells.isin(_NO_NUMBER)].str.replace("−", "-")
-    cells = cells.str.replace("[$€£¥%'’ \u00a0\u202f]", "", regex=True)
-    return cells.str.replace(r"^\((.+)\)$|^([^-]+)-$", r"-\1\2", regex=True)
-
-
-def _marks(bare: pd.Series) -> dict[str, pd.Series]:
-    """For each decimal mark, which cells are numbers under it."""
-    return {mark: bare.str.fullmatch(form) for mark, form in _FORMS.items()}
-
-
-def _error_at(cells: pd.Series, row: int, problem: str) -> ValueError:
-    return ValueError(f"column {cells.name!r}, row {row}: {cells[row]!r} {problem}")
-
-# %% ../../nbs/data/31a_values.ipynb #d951a160
+# %% ../../nbs/data/31a_values.ipynb #0f21941c
 def decimal_mark(table: pd.DataFrame) -> str | None:
     """The mark that the table's unambiguous numbers agree on, if there is one."""
-    seen = set()
-    for _, cells in table.head(1000).items():
-        fits = _marks(_bare(cells))
-        seen |= {m for m, other in (".,", ",.") if fits[m].all() and not fits[other].all()}
-    if len(seen) == 1:
+    if len(seen := _proven_marks(table)) == 1:
         return seen.pop()
     return None if seen or table.attrs.get("delimiter") == ";" else "."
+
+# %% ../../nbs/data/31a_values.ipynb #cf224d4c
+_NEARLY_ALL = 0.9
+
+
+def _nearly_all_numbers(read: _Numerals) -> bool:
+    in_digits = (read.is_numeral & _matches(read.text, r"\d"))[read.place].sum()
+    return bool(in_digits >= _NEARLY_ALL * (in_digits + len(read.words)))
 
 
 def numbers(
     cells: pd.Series, decimal: str | None = ".", required: bool = False
 ) -> pd.Series | None:
     """The column as float64 with NaN for gaps, or None if it is mostly not numbers."""
-    if decimal == ".":
-        with suppress(pa.ArrowInvalid):  # the usual case, at a tenth of the cost
-            plain = pa.array(cells.mask(cells == "")).cast(pa.float64())
-            return pd.Series(plain.to_numpy(zero_copy_only=False), cells.index, name=cells.name)
-    bare = _bare(cells)
-    fits = _marks(bare)
-    either = fits["."] | fits[","]
-    if not either.all():
-        if not required and either.mean() < 0.9:
+    if (values := _plain_numbers(_text(cells), decimal)) is None:
+        read = _Numerals(cells)
+        if len(read.words) and (required or _nearly_all_numbers(read)):
+            raise _error_at(cells, read.words[0], "is not a number")
+        if len(read.words):
             return None
-        raise _error_at(cells, either.idxmin(), "is not a number")
-    marks = [mark for mark in fits if fits[mark].all()]
-    if not marks:
-        rarer = min(fits.values(), key=lambda fit: (~fit).sum())
-        raise _error_at(
-            cells, rarer.idxmin(), "has another decimal mark than the rest of its column"
-        )
-    marked = bare.str.contains("[.,]")
-    if len(marks) == 2 and decimal is None and marked.any():
-        raise _error_at(
-            cells, marked.idxmax(), "could have a decimal mark or a thousands mark: give --decimal"
-        )
-    mark = decimal if decimal in marks else marks[0]
-    digits = bare.str.replace("," if mark == "." else ".", "").str.replace(",", ".")
-    values = pa.array(digits).cast(pa.float64()).to_numpy(zero_copy_only=False)
-    found = pd.Series(values, bare.index, name=cells.name).reindex(cells.index)
-    return found / np.where(cells.str.contains("%"), 100, 1)
+        values = read.values(decimal)
+    return pd.Series(values, cells.index, name=cells.name)
 
-# %% ../../nbs/data/31a_values.ipynb #d73ba8eb
+# %% ../../nbs/data/31a_values.ipynb #e7c8c7d4
+_MOST_CODES = 20  # distinct numbers; more of them are no set of categories
+
+
+def _measurement(cells: pd.Series, decimal: _Decimal, lenient: bool) -> np.ndarray | None:
+    """A feature's numbers, or None for text. Unless `lenient`, a rare word is an error."""
+    if (values := _plain_numbers(_text(cells), decimal)) is not None:
+        return values
+    read = _Numerals(cells)
+    if len(words := read.words):
+        if not lenient and _nearly_all_numbers(read):
+            remedy = "mend it, or give --keep or --ignore with this column"
+            raise _error_at(cells, words[0], f"is not a number: {remedy}")
+        if read.is_numeral.sum() <= max(_MOST_CODES, read.is_word.sum()):
+            return None
+        warnings.warn(
+            f"Column {cells.name!r} is read as numbers, with a gap for each of its {len(words):,}"
+            f" other cells, such as {cells.iloc[words[0]]!r} in row {cells.index[words[0]]}.",
+            stacklevel=2,
+        )
+    return read.values(decimal)
+
+# %% ../../nbs/data/31a_values.ipynb #996703b4
 def labels(cells: pd.Series, is_aux: bool = False) -> pd.Series:
     """The column as categories in order of their folded names, with NaN for gaps."""
-    spelling: dict[str, str] = {}
-    found = cells.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
-    for text in found:
-        spelling.setdefault(fold(text), text)
+    merged = _merged(cells.value_counts().to_dict(), f"column {cells.name!r}")
+    spelling = {fold(text): text for text in merged.values()}
     for gap in _NOT_THERE if is_aux else [""]:
         spelling.pop(gap, None)
+    if gaps := [spelling[gap] for gap in _GAPS if gap in spelling]:
+        warnings.warn(f"{gaps[0]!r} in column {cells.name!r} is taken as a value.", stacklevel=2)
     if is_aux:
         others = pd.Series(
             [text for key, text in spelling.items() if key != "na"], dtype="string[pyarrow]"
@@ -113,9 +104,11 @@ def labels(cells: pd.Series, is_aux: bool = False) -> pd.Series:
                 cells.name,
             )
     names = pd.CategoricalDtype([spelling[key] for key in sorted(spelling)])
-    return cells.map({text: spelling.get(fold(text)) for text in found}).astype(names)
+    return cells.map({text: spelling.get(fold(name)) for text, name in merged.items()}).astype(
+        names
+    )
 
-# %% ../../nbs/data/31a_values.ipynb #80b057db
+# %% ../../nbs/data/31a_values.ipynb #b7ebee9a
 _SPLITS = (
     ("0", "0.0", "train", "training", "tr", "trn"),
     ("1", "1.0", "val", "valid", "validation", "validate", "va", "dev", "development"),
@@ -128,14 +121,14 @@ def splits(cells: pd.Series) -> np.ndarray:
     known = {name: number for number, names in enumerate(_SPLITS) for name in names}
     found = cells.map({text: known.get(fold(text), -1) for text in cells.unique()}).astype(int)
     if (found < 0).any():
-        raise _error_at(cells, found.idxmin(), "is not train, val or test, nor 0, 1 or 2")
+        raise _error_at(cells, found.argmin(), "is not train, val or test, nor 0, 1 or 2")
     return found.to_numpy(copy=True)
 
 
 def paths(cells: pd.Series, table: Path) -> list[Path]:
     """File paths, taken as relative to the table or folder, with either kind of slash."""
     if (cells == "").any():
-        raise _error_at(cells, (cells == "").idxmax(), "names no file")
+        raise _error_at(cells, (cells == "").argmax(), "names no file")
     if table.is_dir():
         return [table / cell for cell in cells]
     return [table.parent / cell.replace("\\", "/") for cell in cells]

@@ -88,7 +88,7 @@ def _generated(simulation: Simulation, features: torch.Tensor, agreement: float)
         every[split.repeat_interleave(kinds) == TEST],
     )
 
-# %% ../../nbs/paper/54c_tasks.ipynb #c1c6b906
+# %% ../../nbs/paper/54c_tasks.ipynb #c027e595
 def _with_validation(training: Rows, test: Rows, generator: torch.Generator) -> _Splits:
     held = deal(training.cell, 4, generator) == 0
     return training[~held], training[held], test
@@ -97,7 +97,8 @@ def _with_validation(training: Rows, test: Rows, generator: torch.Generator) -> 
 def _tabulated(table: pd.DataFrame, training: Rows, test: Rows) -> tuple[Rows, Rows]:
     """Rows whose `x` were positions in `table`, with its features in their place."""
     inputs = table.drop(columns=["y", "aux"])
-    features = _Table.learn(inputs.iloc[training.x.numpy()])(inputs)
+    featuriser = _Table.learn(inputs.iloc[training.x.numpy()])
+    features = featuriser(featuriser.read(inputs))
     training = labelled(features[training.x], training.y, training.aux)[0]
     return training, replace(test, x=features[test.x])
 

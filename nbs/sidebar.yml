@@ -6,7 +6,9 @@ website:
       - { section: Tutorials, contents: "tutorials/*" }
       - 00_device.ipynb
       - 01_files.ipynb
+      - 01a_together.ipynb
       - 02_jobs.ipynb
+      - 03_progress.ipynb
       - { section: The kernel, contents: "kernel/*" }
       - { section: The method, contents: "method/*" }
       - { section: Data, contents: "data/*" }

@@ -96,7 +96,7 @@ def test_download_keeps_only_what_is_asked(served, tmp_path):
 
 
 def test_a_failed_download_leaves_nothing(served, tmp_path):
-    with pytest.raises(ValueError, match="has the checksum"):
+    with pytest.raises(ValueError, match="MD5 hash .*cub.tgz.* does not match"):
         fetch(replace(served, md5="0" * 32), tmp_path / "data")
     with pytest.raises(OSError, match="cannot download .*404"):
         fetch(replace(served, url=served.url + ".gone"), tmp_path / "data")

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/60_cli.ipynb #cdb7b6dc
+# %% ../nbs/60_cli.ipynb #43d77408
 import argparse
 import ctypes
+import gc
 import io
 import logging
 import os
@@ -59,21 +60,21 @@ def _tell(report: "Report", out: Path) -> None:
         _show(table)
     print("", *report.choice, f"Wrote {out / 'report.html'} and metrics.json", sep="\n")
 
-# %% ../nbs/60_cli.ipynb #1d249fff
+# %% ../nbs/60_cli.ipynb #97118e6b
 def _demo(args: argparse.Namespace) -> None:
     from wmmd.app.demo import AGREEMENT, demo
     from wmmd.files import atomic
 
     plot = _claim(args, "shift.png") / "shift.png"
+    report = demo(args.seed, args.progress)
+    with atomic(plot) as draft:
+        report.plot(AGREEMENT).savefig(draft, dpi=120)
     print(
         f"Digits 0-4 against 5-9. In training the background gives the answer {AGREEMENT:.0%} of the time."
     )
-    report = demo(args.seed, args.progress)
     _show(report.overview())
     print('"At 0.1" is with the backgrounds reversed: they agree with the label one time in ten.')
     print('The gap is how far the background moves the score; "leaks" means that it still shows.')
-    with atomic(plot) as draft:
-        report.plot(AGREEMENT).savefig(draft, dpi=120)
     print(f"Wrote {plot}")
 
 
@@ -97,7 +98,14 @@ def _predict(args: argparse.Namespace) -> None:
     from wmmd.app.scores import predict_table
     from wmmd.data.tables import write_table
 
-    table = predict_table(args.model, args.table, args.decimal, args.progress, column=args.column)
+    table = predict_table(
+        args.model,
+        args.table,
+        args.decimal,
+        args.progress,
+        column=args.column,
+        allow_mismatch=args.allow_mismatch,
+    )
     write_table(table, out)
     print(f"Wrote {len(table):,} predictions to {out}")
 
@@ -208,7 +216,7 @@ def _bench(args: argparse.Namespace) -> None:
     print(run_benchmark(args.what, out, data=args.data))
     print(f"Wrote {out}")
 
-# %% ../nbs/60_cli.ipynb #17db46e6
+# %% ../nbs/60_cli.ipynb #f6da6f90
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
@@ -234,7 +242,11 @@ def _class_prior(text: str) -> str | list[float] | dict[str, float]:
 
 
 _SHARED: dict[str, dict[str, Any]] = {
-    "table": {"type": Path, "metavar": "TABLE", "help": "a CSV, TSV, Parquet or xlsx file"},
+    "table": {
+        "type": Path,
+        "metavar": "TABLE",
+        "help": "a CSV, TSV, JSON Lines, Parquet or xlsx file; text may be gzipped",
+    },
     "--label": {"required": True, "metavar": "COL", "help": "the column to predict"},
     "--aux": {
         "required": True,
@@ -274,7 +286,7 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 _SOURCES = "--birds --scenes --download --clean-list"
 
-# %% ../nbs/60_cli.ipynb #81dbcffd
+# %% ../nbs/60_cli.ipynb #bb35f4a2
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="wmmd", description="Stop a classifier from leaning on a known shortcut.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -328,6 +340,14 @@ def _parser() -> argparse.ArgumentParser:
         help="leave a column out of the features",
     )
     add(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COL",
+        help="use a column that looks like an identifier, or has stray words among its numbers",
+    )
+    add("--positive", metavar="CLASS", help="predict this class against all the rest")
+    add(
         "--method",
         default="auto",
         metavar="NAME",
@@ -363,6 +383,11 @@ def _parser() -> argparse.ArgumentParser:
         help="the CSV to write",
     )
     add("--column", metavar="COL", help="of images or text, if its name is not as in training")
+    add(
+        "--allow-mismatch",
+        action="store_true",
+        help="go on even if most of a column is unlike anything in training",
+    )
 
     add = command(
         _audit,
@@ -376,7 +401,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COL",
         help="the scores; repeat for more than two classes",
     )
-    add("--positive", metavar="CLASS", help="the class that a high score means")
+    add(
+        "--positive",
+        metavar="CLASS",
+        help="the class that a high score means, against all the rest",
+    )
     add(
         "--threshold",
         type=float,
@@ -446,7 +475,7 @@ def _parser() -> argparse.ArgumentParser:
         "what",
         nargs="?",
         default="loss",
-        choices=["loss", "test", "audit", "verdicts", "power", "table", "adult", "workers"],
+        choices=["loss", "test", "audit", "verdicts", "power", "table", "wide", "adult", "workers"],
     )
     add("--data", type=Path, metavar="DIR", help="with tables/adult.csv, for adult")
     return parser
@@ -458,10 +487,12 @@ def _keep_freed_memory() -> None:
         with suppress(OSError, AttributeError, TypeError):
             ctypes.CDLL(None).mallopt(code, size)
 
-# %% ../nbs/60_cli.ipynb #dd4c0668
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit status."""
-    args = _parser().parse_args(argv)
+# %% ../nbs/60_cli.ipynb #426c570b
+def _run(args: argparse.Namespace) -> int:
+    from wmmd.progress import _no_bar
+
+    if _no_bar(args.progress):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if args.command != "bench":
         _keep_freed_memory()
     # A label that the terminal can't encode must not fail the run.
@@ -481,6 +512,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = warn_once  # type: ignore[assignment]
             args.run(args)
+    except BrokenPipeError:
+        raise
     except (ValueError, OSError, ImportError) as error:
         named = isinstance(error, OSError) and error.filename
         print("wmmd:", f"{error.filename}: {error.strerror}" if named else error, file=sys.stderr)  # type: ignore[union-attr]
@@ -491,6 +524,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
     return 0
+
+# %% ../nbs/60_cli.ipynb #0ad7a982
+_CLOSED_PIPE = 141
+_OBJECTS_BETWEEN_COLLECTIONS = (
+    100_000  # at Python's 700, imports and wide tables take a third longer
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        try:
+            return _run(_parser().parse_args(argv))
+        finally:
+            gc.set_threshold(*usual)
+            print(end="", flush=True)
+    except BrokenPipeError:
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # Python flushes again at exit
+        return _CLOSED_PIPE
 
 # %% ../nbs/60_cli.ipynb #1946cbf1
 if __name__ == "__main__" and globals().get("__spec__"):

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['atomic', 'DamagedFile', 'write_json', 'read_json', 'digest', 'write_tensors', 'read_tensors']
 
-# %% ../nbs/01_files.ipynb #8b4423cf
+# %% ../nbs/01_files.ipynb #d0bc1f62
+import errno
 import hashlib
 import json
 import os
@@ -19,7 +20,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-# %% ../nbs/01_files.ipynb #e5cff22a
+# %% ../nbs/01_files.ipynb #f787be62
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only if the block finishes."""
@@ -30,6 +34,10 @@ def atomic(path: Path) -> Iterator[Path]:
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        if error.errno in _NO_ROOM and not error.filename or error.filename == str(draft):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'Job', 'identity', 'one_thread', 'stored_result', 'exclusive', 'unfinished', 'run_jobs']
 
-# %% ../nbs/02_jobs.ipynb #41d9bb48
+# %% ../nbs/02_jobs.ipynb #55ae2b72
 import hashlib
 import json
 import logging
@@ -29,6 +29,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .files import DamagedFile, read_tensors, write_tensors
+from .progress import _no_bar
 
 # %% ../nbs/02_jobs.ipynb #adcc52e6
 @dataclass(frozen=True)
@@ -179,7 +180,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     with lock:
         yield
 
-# %% ../nbs/02_jobs.ipynb #d188b455
+# %% ../nbs/02_jobs.ipynb #6a02eb44
 def unfinished(jobs: Sequence[Job], folder: Path) -> list[Job]:
     """The jobs that have no good result in the folder."""
     return [job for job in jobs if not _is_done(folder, job.key)]
@@ -203,5 +204,5 @@ def run_jobs(
                 else _locally(todo, folder, min(workers, len(todo)))
             )
             with closing(running):
-                for _ in tqdm(running, "jobs", len(todo), disable=not progress):
+                for _ in tqdm(running, "jobs", len(todo), disable=_no_bar(progress)):
                     pass

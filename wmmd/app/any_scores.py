@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['audit']
 
-# %% ../../nbs/app/43a_any_scores.ipynb #0de70144
+# %% ../../nbs/app/43a_any_scores.ipynb #cfe76fe5
 import os
+import re
 import warnings
 from dataclasses import replace
 from string import digits
@@ -22,23 +23,19 @@ from .audit import Audit
 from .audit import audit as _audit_rows
 from .findings import _TOLERANCE
 from .wording import _listed, _Roles
+from ..data.spellings import _spelling, _spelt_alike
 from ..data.text import fold
 from ..method.groups import _binned, _index_clash, _natural, _unit_codes
 from ..method.many_groups import _usual_sides
 from ..method.weights import Rows, check_counts, labelled
 
-# %% ../../nbs/app/43a_any_scores.ipynb #7fd1a9d7
-def _spelling(name: Any) -> str:
-    """One form for 1, 1.0 and "1", and for any case."""
-    return fold(name).removesuffix(".0")
-
-
+# %% ../../nbs/app/43a_any_scores.ipynb #6fa65aad
 def _class_in(name: Any, classes: list) -> int | None:
     """The class that a column's name spells out. `not ill` wins over `ill`."""
     if not isinstance(name, str):
         return None
-    text, found = _spelling(name), []
-    for k, label in enumerate(map(_spelling, classes)):
+    text, found = re.sub(r"(\d)\.0\b", r"\1", fold(name)), []
+    for k, label in [(k, form(c)) for k, c in enumerate(classes) for form in (fold, _spelling)]:
         ends = any(text.endswith(gap + label) or text.startswith(label + gap) for gap in "_ .:")
         if text == label or ends or f"({label})" in text:
             found.append((len(label), k))
@@ -176,7 +173,7 @@ def _labels(scores: Tensor, y: Any, aux: Any) -> tuple[Rows, list, list]:
     aux, groups = _in_natural_order(rows.aux, groups)
     return replace(rows, y=y, aux=aux), classes, groups
 
-# %% ../../nbs/app/43a_any_scores.ipynb #82da345d
+# %% ../../nbs/app/43a_any_scores.ipynb #89739337
 def audit(
     scores: Any,
     y: Any,
@@ -212,9 +209,9 @@ def audit(
     roles = _Roles(_title(y, "label"), _title(aux, "group"))
     roles = roles if units is None else roles.counting(_title(units, "unit"))
     values, columns = _score_table(scores)
-    aux, cautions = _binned(aux, bins)
-    rows, classes, groups = _labels(values, y, aux)
-    unit = _unit_codes(units, len(rows))
+    aux, cautions = _binned(_spelt_alike(aux, "aux"), bins)
+    rows, classes, groups = _labels(values, _spelt_alike(y, "y"), aux)
+    unit = _unit_codes(_spelt_alike(units, "units"), len(rows))
 
     notes = [f"{len(rows):,} rows, taken as independent."]
     if unit is not None:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/app/40a_arguments.ipynb #651ce545
+# %% ../../nbs/app/40a_arguments.ipynb #d196e451
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,19 +17,23 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing  # documented, in spite of its name
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
 from ..data.featurisers import _plain
 from ..data.folders import _folder_table
+from ..data.mismatches import _bulleted, _Mismatch
+from ..data.spellings import _spelt_alike
 from ..data.text import fold
 from ..data.values import labels
 from ..method.groups import _binned, _warn_of_indexes
 from ..method.methods import METHODS, Method
 from ..method.weights import Rows, check_counts, encode, labelled
 
-# %% ../../nbs/app/40a_arguments.ipynb #068aca9f
+# %% ../../nbs/app/40a_arguments.ipynb #a1537535
 class _Part(NamedTuple):
     X: Any
     y: Any
@@ -40,8 +45,32 @@ class _Part(NamedTuple):
         X = table["text"] if "text" in table else table["file"].map(root.joinpath)
         return cls(X, labels(table["label"]), labels(table["aux"], is_aux=True))
 
+    def at(self, index: np.ndarray) -> "_Part":
+        return _Part(*(None if v is None else _safe_indexing(_plain(v), index) for v in self))
 
-def _parts(X: Any, y: Any, aux: Any, validation: Any, units: Any) -> list[_Part]:
+
+def _is_mask(validation: Any) -> bool:
+    entries = validation if hasattr(validation, "dtype") else []
+    if isinstance(validation, list) and all(isinstance(v, bool | np.bool_) for v in validation):
+        entries = validation
+    return np.asarray(_plain(entries)).dtype == bool
+
+
+def _split(whole: _Part, validation: Any, units: Any) -> tuple[list[_Part], Any]:
+    _warn_of_indexes(**whole._asdict(), validation=validation, units=units)
+    mask = np.asarray(_plain(validation))
+    given = [values for values in (*whole, units) if values is not None]
+    if {v.shape[0] if hasattr(v, "shape") else len(v) for v in given} != {mask.size}:
+        raise ValueError(f"validation marks {mask.size} rows, and X, y and aux must have as many")
+    if mask.all() or not mask.any():
+        raise ValueError("validation must mark some rows, and not all")
+    places = np.flatnonzero(~mask), np.flatnonzero(mask)
+    units = None if units is None else _safe_indexing(_plain(units), np.concatenate(places))
+    return [whole.at(index) for index in places], units
+
+# %% ../../nbs/app/40a_arguments.ipynb #b51a2da7
+def _parts(X: Any, y: Any, aux: Any, validation: Any, units: Any) -> tuple[list[_Part], Any]:
+    """The training rows and any validation rows, and the units in that order."""
     parts = [_Part(X, y, aux)]
     if isinstance(X, str | PathLike) and y is None:
         if aux is not None:
@@ -49,15 +78,32 @@ def _parts(X: Any, y: Any, aux: Any, validation: Any, units: Any) -> list[_Part]
         parts = [_Part.in_folder(Path(X))]
     if parts[0].y is None:
         raise ValueError("InvariantClassifier requires y to be passed, but the target y is None")
+    if _is_mask(validation):
+        return _split(parts[0], validation, units)
     if isinstance(validation, str | PathLike):
         parts.append(_Part.in_folder(Path(validation)))
     elif validation is not None:
         if len(validation) != 3:
-            raise ValueError("validation must be (X, y, aux)")
+            raise ValueError("validation must be (X, y, aux), or a boolean mask over the rows of X")
         parts.append(_Part(*validation))
     for part in parts:
         _warn_of_indexes(**part._asdict(), units=units if len(parts) == 1 else None)
-    return parts
+    return parts, units
+
+# %% ../../nbs/app/40a_arguments.ipynb #2aae4e56
+def _validation_cautions(found: Sequence[_Mismatch], given_apart: bool) -> list[str]:
+    """What to say of validation rows that differ from the training rows as `found`."""
+    severe = _bulleted([mismatch.said for mismatch in found if mismatch.is_fatal])
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    if given_apart and any(isinstance(c, Pipeline) and len(c) > 1 for c in callers):
+        said = (
+            "A Pipeline does not transform the rows in validation=(X, y, aux). Put them in X, and"
+            " give a boolean mask as validation."
+        )
+        if found and max(mismatch.excess for mismatch in found) > 0.5:
+            raise ValueError(said + _bulleted([mismatch.said for mismatch in found]))
+        return [said]
+    return [f"The validation rows are unlike the training rows:{severe}"] if severe else []
 
 # %% ../../nbs/app/40a_arguments.ipynb #0c5d5b4f
 def _joined(parts: list[Any]) -> pd.DataFrame:
@@ -74,7 +120,7 @@ def _joined(parts: list[Any]) -> pd.DataFrame:
         [frame.set_axis(frames[0].columns, axis=1) for frame in frames], ignore_index=True
     )
 
-# %% ../../nbs/app/40a_arguments.ipynb #8b6e7c8c
+# %% ../../nbs/app/40a_arguments.ipynb #910dce9c
 @dataclass(frozen=True)
 class _Training:
     """The rows of all parts, with each row's position as its `x`."""
@@ -98,16 +144,23 @@ class _Training:
         y = np.concatenate(ys)
         if pd.isna(y).any():
             raise ValueError(f"y is missing (NaN) in {pd.isna(y).sum()} rows")
+        if (spelt := _spelt_alike(y, "y")) is not y:
+            y = spelt.to_numpy(y.dtype if y.dtype.kind == "U" else None)
         check_classification_targets(y)
-        aux, notes = _binned(_joined(auxes), bins)
+        aux, notes = _binned(_spelt_alike(_joined(auxes), "aux"), bins)
         rows, classes, groups = labelled(torch.arange(len(y)), y, aux)
         check_counts(rows, classes)
-        unit = None if units is None else encode("units", units)[0]
+        unit = None if units is None else encode("units", _spelt_alike(units, "units"))[0]
         if unit is not None and (len(unit) != len(rows) or (unit < 0).any()):
             raise ValueError(
                 f"units must have an entry for each of the {len(rows)} rows, validation included"
             )
         validation = rows.x >= sizes[0] if len(parts) > 1 else None
+        if unit is not None and (shared := torch.isin(unit[sizes[0] :], unit[: sizes[0]])).any():
+            notes.append(
+                f"{int(shared.sum()):,} validation rows are of units that training has too, so"
+                " whatever is chosen on them is flattered. Keep each unit on one side."
+            )
         return cls(rows, np.array(classes, y.dtype), groups, validation, unit, notes)
 
     def suited(self, method: Method) -> tuple[Method, list[str]]:

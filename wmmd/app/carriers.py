@@ -13,20 +13,34 @@ from torch import Tensor
 
 from ..method.weights import Rows, seeded
 
-# %% ../../nbs/app/44c_carriers.ipynb #c777bd0f
+# %% ../../nbs/app/44c_carriers.ipynb #7196a805
+def _unexplained(values: Tensor, by: Tensor) -> Tensor:
+    """The variance of each column of `values` within the levels of `by`."""
+    _, level, counts = by.unique(return_inverse=True, return_counts=True)
+    means = values.new_zeros(len(counts), values.shape[1]).index_add_(0, level, values)
+    return (values - (means / counts[:, None])[level]).square().sum(0) / (len(by) - len(counts))
+
+
 def _explained(values: Tensor, rows: Rows) -> float:
     """The share of the variance of `values`, shaped (n, k), that aux explains within classes."""
-
-    def unexplained(by: Tensor) -> float:
-        _, level, counts = by.unique(return_inverse=True, return_counts=True)
-        means = values.new_zeros(len(counts), values.shape[1]).index_add_(0, level, values)
-        squares = (values - (means / counts[:, None])[level]).square().sum()
-        return float(squares / (len(by) - len(counts)))
-
-    by_class, by_cell = unexplained(rows.y), unexplained(rows.cell)
+    by_class, by_cell = (float(_unexplained(values, by).sum()) for by in (rows.y, rows.cell))
     return max(0, 1 - by_cell / by_class) if by_class > 1e-12 and by_cell >= 0 else 0.0
 
-# %% ../../nbs/app/44c_carriers.ipynb #a020afaf
+# %% ../../nbs/app/44c_carriers.ipynb #a23ebf16
+_SHORTLIST = 100
+
+
+def _shortlisted(frame: pd.DataFrame, rows: Rows) -> pd.DataFrame:
+    numeric = frame.select_dtypes("number")
+    if numeric.shape[1] <= 2 * _SHORTLIST:
+        return frame
+    ranks, best = torch.tensor(pd.DataFrame(numeric.to_numpy(float)).rank(pct=True).to_numpy()), []
+    for values in (ranks.nan_to_num(0.5), ranks.isnan().double()):
+        left = _unexplained(values, rows.cell) / _unexplained(values, rows.y)
+        best += left.nan_to_num(1).argsort()[:_SHORTLIST].tolist()
+    return frame.drop(columns=numeric.columns.delete(best))
+
+# %% ../../nbs/app/44c_carriers.ipynb #5a82ce17
 _MOST_ROWS, _MOST_CATEGORIES, _MOST_SHOWN = 10_000, 20, 10
 _WORTH_SHOWING = 0.02
 
@@ -42,7 +56,7 @@ def _carriers(frame: pd.DataFrame, rows: Rows, groups: list[str]) -> pd.DataFram
     """The columns that give the group away most. `rows.x` is each row's position in `frame`."""
     rows = rows[rows.thinned(max(10, _MOST_ROWS // (rows.classes * rows.groups)), seeded(0))]
     records = []
-    for name, cells in frame.iloc[rows.x.numpy()].items():
+    for name, cells in _shortlisted(frame.iloc[rows.x.numpy()], rows).items():
         gap = torch.tensor((cells.isna() | cells.isin([""])).to_numpy())
         values = _explained(_as_numbers(cells[~gap.numpy()]), rows[~gap])
         gaps, where = _explained(gap.double()[:, None], rows), ""

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['InvariantClassifier', 'load']
 
-# %% ../../nbs/app/41_estimator.ipynb #5b0d71bc
+# %% ../../nbs/app/41_estimator.ipynb #f8adb362
 import json
 import tempfile
+import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -22,12 +23,21 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
-from .arguments import _class_shares, _Part, _parts, _Training
+from wmmd.app.arguments import (
+    _class_shares,
+    _is_mask,
+    _Part,
+    _parts,
+    _Training,
+    _validation_cautions,
+)
+from .cautions import _far_cells, _identifiers, _label_copies
 from .finetune import SCHEDULE, _EncoderLearner, _Tuned, _Tuning, candidates_for
 from .store import read_model, write_model
-from ..data.columns import Column
+from ..data.columns import Column, _Cells
 from ..data.encoders import _Encoder, _encoder_for, _stored_encoder
-from ..data.featurisers import _Array, _AsGiven, _Featuriser, _plain, _stacked, _Table
+from ..data.featurisers import _Array, _AsGiven, _Featuriser, _plain, _Sheet, _stacked, _Table
+from ..data.mismatches import _hold_to_training
 from ..device import best_device
 from ..files import DamagedFile
 from ..method.any_estimator import _EstimatorLearner, _refusal, _tried_rows
@@ -39,7 +49,7 @@ from ..method.search import _cross_fit, _winner
 from ..method.trees import _Forest, _TreeLearner
 from ..method.weights import Rows, seeded
 
-# %% ../../nbs/app/41_estimator.ipynb #2b1aaed0
+# %% ../../nbs/app/41_estimator.ipynb #17e09a65
 def _featuriser_for(model: "InvariantClassifier", part: _Part) -> _Featuriser:
     X = part.X
     if model.encoder is not None:
@@ -57,13 +67,25 @@ def _featuriser_for(model: "InvariantClassifier", part: _Part) -> _Featuriser:
     tried, table = _tried_rows(X, y), _Table.learn(X)
     if _refusal(model.estimator, X.iloc[tried], y[tried]) is None:
         return _AsGiven()
-    refuses_ours = _refusal(model.estimator, table(X.iloc[tried]).numpy(), y[tried])
+    refuses_ours = _refusal(model.estimator, table(table.read(X.iloc[tried])).numpy(), y[tried])
     return _AsGiven() if refuses_ours else table
 
 
 def _is_raw(X: Any) -> bool:
     first = next(iter(X), 0) if isinstance(X, list | pd.Series) else 0
     return isinstance(first, str | PathLike) or hasattr(first, "getbands")
+
+# %% ../../nbs/app/41_estimator.ipynb #a6c8f9b3
+def _cautions(featuriser: _Featuriser, inputs: list, y: Tensor) -> list[str]:
+    if isinstance(featuriser, _Array):
+        inputs = [_Sheet([_Cells(c) for c in x.T], pd.RangeIndex(len(x))) for x in inputs]
+    elif isinstance(featuriser, _Table):
+        for said in _identifiers(featuriser.columns, inputs[0]):
+            warnings.warn(said, stacklevel=3)
+    else:
+        return []
+    copies = _label_copies(featuriser.columns, inputs[0], y[: len(inputs[0])].numpy())
+    return _far_cells(featuriser.columns, inputs) + copies
 
 # %% ../../nbs/app/41_estimator.ipynb #00bbc92b
 _MOST_TREE_COLUMNS = 1000  # of a data frame; an array from `_WIDE` up is taken for an encoder's
@@ -169,7 +191,7 @@ class _Predictor:
         readout = Readout(tensors.get("readout/mix", same), tensors.get("readout/bias", 0 * shift))
         return cls(scores, readout, shift)
 
-# %% ../../nbs/app/41_estimator.ipynb #52ba6940
+# %% ../../nbs/app/41_estimator.ipynb #019f4f7c
 class InvariantClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that does not lean on the shortcut named by `aux`.
 
@@ -186,6 +208,8 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
     class_prior : the class shares for which `predict_proba` is calibrated: "train", "uniform", or
         a list or dict of shares. By default they are those under which the most probable class is
         the prediction. `predict` serves the worst group, whatever is given here.
+    allow_mismatch : whether to predict, with a warning, from a column that is mostly unlike
+        anything in training. By default that is refused.
     verbose : whether to show progress bars.
 
     Attributes
@@ -213,6 +237,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         image_size: int | None = None,
         strength: float = 1.0,
         class_prior: Any = None,
+        allow_mismatch: bool = False,
         verbose: bool = False,
     ) -> None:
         self.method = method
@@ -225,6 +250,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         self.image_size = image_size
         self.strength = strength
         self.class_prior = class_prior
+        self.allow_mismatch = allow_mismatch
         self.verbose = verbose
 
     def fit(
@@ -240,22 +266,21 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         """Fit to an array or data frame, or with an encoder to texts, paths, images or a folder.
 
         A folder `X/aux/label/file` needs no `y` or `aux`. `aux` has one column or several, and may
-        have gaps. `validation` is (X, y, aux); the paper's methods and a fine-tune choose on it,
-        "dfr" trains on it alone, and the others pool it with the rest. Rows with the same entry in
-        `units`, such as a patient's, are held out together; it runs over the rows of `X` and then
-        those of `validation`. A continuous `aux` is cut into `bins` quantile bins: four by
-        default, and none for 0.
+        have gaps. `validation` is (X, y, aux), or a boolean mask over the rows of `X`; the paper's
+        methods and a fine-tune choose on it, "dfr" trains on it alone, and the others pool it with
+        the rest. Rows with the same entry in `units`, such as a patient's, are held out together;
+        it runs over the rows of `X` and then those of `validation`. A continuous `aux` is cut into
+        `bins` quantile bins: four by default, and none for 0.
         """
-        method, parts = _checked_method(self), _parts(X, y, aux, validation, units)
+        method, (parts, units) = _checked_method(self), _parts(X, y, aux, validation, units)
         for stale in ("_predictor", "n_features_in_", "feature_names_in_"):
             self.__dict__.pop(stale, None)
-        self.featuriser_ = _featuriser_for(self, parts[0])
-        if isinstance(self.featuriser_, _Table):
-            validate_data(self, parts[0].X, skip_check_array=True)
-        inputs = [self._read(part.X, reset=part is parts[0]) for part in parts]
+        inputs, cautions = self._meet(parts, given_apart=not _is_mask(validation))
         sizes = [part.shape[0] if hasattr(part, "shape") else len(part) for part in inputs]
         training = _Training.of(parts, sizes, units, bins)
         method, notes = training.suited(method)
+        for said in (cautions := cautions + _cautions(self.featuriser_, inputs, training.rows.y)):
+            warnings.warn(said, stacklevel=2)
         prior = None if self.class_prior is None else _class_shares(self.class_prior, training)
 
         generator = seeded(self.random_state)
@@ -273,18 +298,17 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, self.class_prior_ = training.classes, prior.numpy()
         self.candidates_ = table.assign(chosen=table.index == found.selection.winner)
         self.invariant_, self.tradeoff_ = found.selection.invariant, found.tradeoff
-        self.notes_ = found.notes + notes
+        self.notes_ = found.notes + cautions + notes
         self._predictor = _Predictor(scores, found.readout, (prior / found.prior).log())
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The class of each row, at the threshold that serves the worst group."""
-        logits = self._logits(X)
-        return self.classes_[logits.argmax(1).numpy()]
+        return self._answers(X, self.allow_mismatch)[0]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities of `classes_`, calibrated for `class_prior_`."""
-        return (self._logits(X) + self._predictor.prior_shift).softmax(1).numpy()
+        return self._answers(X, self.allow_mismatch)[1]
 
     def save(self, path: str | PathLike) -> None:
         """Write the model to the folder `path`, for `wmmd.load`."""
@@ -309,11 +333,32 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
     def _read(self, X: Any, reset: bool = False) -> Any:
         return self.featuriser_.read(X, partial(validate_data, self, reset=reset))
 
-    def _logits(self, X: Any) -> Tensor:
-        check_is_fitted(self)
-        return self._predictor(self.featuriser_(self._read(X)))
+    def _meet(self, parts: list[_Part], given_apart: bool) -> tuple[list, list[str]]:
+        """Learn the featuriser, and give each part's inputs and any cautions about them."""
+        self.featuriser_ = featuriser = _featuriser_for(self, parts[0])
+        if isinstance(featuriser, _Table):
+            names = [column.name for column in featuriser.columns]
+            self.n_features_in_ = len(names)
+            if featuriser.named:
+                self.feature_names_in_ = np.array(names, object)
+        inputs, cautions = [self._read(part.X, reset=part is parts[0]) for part in parts], []
+        if len(parts) > 1:
+            has_columns = isinstance(featuriser, _Table | _Array)
+            found = featuriser.settled(inputs[:1]).mismatches(inputs[1]) if has_columns else []
+            cautions = _validation_cautions(found, given_apart)
+        self.featuriser_ = featuriser.settled(inputs)
+        return inputs, cautions
 
-# %% ../../nbs/app/41_estimator.ipynb #6b80e997
+    def _answers(self, X: Any, allow_mismatch: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's class, and its probabilities."""
+        check_is_fitted(self)
+        inputs = self._read(X)
+        _hold_to_training(self.featuriser_.mismatches(inputs), allow_mismatch)
+        logits = self._predictor(self.featuriser_(inputs))
+        probabilities = (logits + self._predictor.prior_shift).softmax(1)
+        return self.classes_[logits.argmax(1).numpy()], probabilities.numpy()
+
+# %% ../../nbs/app/41_estimator.ipynb #e9ab62b7
 def _described(model: InvariantClassifier) -> dict[str, Any]:
     def records(table: pd.DataFrame) -> list[dict]:
         return json.loads(table.to_json(orient="records", double_precision=15))
@@ -327,6 +372,7 @@ def _described(model: InvariantClassifier) -> dict[str, Any]:
             "epochs": int(model.epochs),
             "learning_rate": model.learning_rate and float(model.learning_rate),
             "strength": float(model.strength),
+            "allow_mismatch": bool(model.allow_mismatch),
             "class_prior": prior if isinstance(prior, str | None) else model.class_prior_.tolist(),
         },
         "classes": model.classes_.tolist(),
@@ -342,7 +388,7 @@ def _described(model: InvariantClassifier) -> dict[str, Any]:
         "tradeoff": None if model.tradeoff_ is None else records(model.tradeoff_),
     }
 
-# %% ../../nbs/app/41_estimator.ipynb #9b9b6785
+# %% ../../nbs/app/41_estimator.ipynb #115f3c44
 def load(path: str | PathLike, *, encoder: nn.Module | None = None) -> InvariantClassifier:
     """Read a model that `InvariantClassifier.save` or `wmmd fit` wrote to the folder `path`.
 
@@ -356,7 +402,8 @@ def load(path: str | PathLike, *, encoder: nn.Module | None = None) -> Invariant
         model.candidates_ = pd.DataFrame(about["candidates"])
         model.tradeoff_ = pd.DataFrame(about["tradeoff"]) if about.get("tradeoff") else None
         model.invariant_, model.notes_ = about["invariant"], about["notes"]
-        model.featuriser_, model._predictor = _Array(), _Predictor.from_tensors(tensors)
+        model.featuriser_ = _Array([Column(**column) for column in about.get("array_columns", [])])
+        model._predictor = _Predictor.from_tensors(tensors)
         if about["feature_names"]:
             model.feature_names_in_ = np.array(about["feature_names"], object)
         if about["columns"]:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Request', 'fit_table']
 
-# %% ../../nbs/app/46_fit.ipynb #dc209a4b
+# %% ../../nbs/app/46_fit.ipynb #bb7a32b5
 import logging
 import shutil
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,21 +25,24 @@ from .audit import audit
 from .carriers import _carriers
 from .estimator import InvariantClassifier, _checked_method
 from .finetune import SCHEDULE, _Tuning
-from .inputs import Labelled, assign_splits, feature_frame
+from .inputs import Labelled, _class_named, _repeated_ids, assign_splits, feature_frame
 from .report import Report, write_report
+from .store import _drop_old_weights
 from .unseen import _at_unseen_sites
 from .wording import _listed, _Roles
 from ..data.encoders import _Encoder, _Images, _Texts
-from ..data.images import read_image
+from ..data.images import _Reading, read_image
+from ..data.mismatches import _hold_to_training
 from ..data.sentences import DEFAULT_ENCODER
-from ..data.tables import find_column
+from ..data.tables import _columns_named, find_column
 from ..data.text import fold
 from ..data.values import paths
 from ..jobs import exclusive
 from ..method.many_groups import _usual_sides
 from ..method.methods import method_named
+from ..together import _together
 
-# %% ../../nbs/app/46_fit.ipynb #cf02d5df
+# %% ../../nbs/app/46_fit.ipynb #ede98365
 @dataclass(frozen=True)
 class Request:
     """The arguments of `wmmd fit`."""
@@ -65,6 +69,8 @@ class Request:
     strength: float = 1.0
     class_prior: Any = None
     leave_one_out: bool = False
+    keep: tuple[str, ...] = ()
+    positive: str | None = None
 
     def __post_init__(self) -> None:
         _checked_method(InvariantClassifier(self.method, strength=self.strength))
@@ -77,6 +83,7 @@ class Request:
             ),
             (self.size, not self.text, "--size is for images, not for --text"),
             (self.backbone, raw, "--backbone needs --image or --text"),
+            (self.keep, not raw, "--keep is for a table of features, not for images or text"),
             (self.scheduler, self.finetune, "--scheduler needs --finetune"),
             (self.image, not self.text, "give --image or --text, not both"),
         ):
@@ -89,7 +96,7 @@ class Request:
             name for name in (self.image, self.text, self.split, self.group, *self.ignore) if name
         ]
 
-# %% ../../nbs/app/46_fit.ipynb #1758bfa4
+# %% ../../nbs/app/46_fit.ipynb #7c727d13
 @dataclass(frozen=True)
 class _Inputs:
     """Every row's features and, if an encoder made them, what it made them from."""
@@ -100,10 +107,10 @@ class _Inputs:
     raw: list | None = None
 
 
-def _inputs(request: Request, table: pd.DataFrame) -> _Inputs:
+def _inputs(request: Request, table: pd.DataFrame, is_test: np.ndarray) -> _Inputs:
     if not (request.image or request.text):
         taken = [request.label, *request.aux, *request.other_columns]
-        return _Inputs(*feature_frame(table, taken, request.decimal))
+        return _Inputs(*feature_frame(table, taken, request.decimal, request.keep))
     column = find_column(table, str(request.image or request.text))
     encoder: _Encoder
     if request.image:
@@ -112,10 +119,12 @@ def _inputs(request: Request, table: pd.DataFrame) -> _Inputs:
     else:
         name, raw = request.backbone or DEFAULT_ENCODER, table[column].tolist()
         encoder = _Texts(name, column, progress=request.progress)
+    encoder = encoder.settled([_safe_indexing(raw, np.flatnonzero(~is_test))])
+    _hold_to_training(encoder.mismatches(_safe_indexing(raw, np.flatnonzero(is_test))), True)
     note = f"The only input is column {column!r}, through {name}."
     return _Inputs(encoder(raw).numpy(), [note], encoder, raw)
 
-# %% ../../nbs/app/46_fit.ipynb #30c7504d
+# %% ../../nbs/app/46_fit.ipynb #c49b70e5
 _TRAINING, _VALIDATION, _TEST = range(3)
 
 
@@ -155,12 +164,13 @@ def _tested(
         return _Part(_safe_indexing(x, index), y[index], aux.array[index])
 
     units = None if unit is None else unit[np.r_[training, held]]
-    model.fit(*rows_at(training), rows_at(held) if len(held) else None, units)
-    x_test, order = _safe_indexing(x, test), pd.Index(model.classes_).get_indexer(data.classes)
-    scores = torch.from_numpy(model.predict_proba(x_test)[:, order])
-    if model.class_prior is None:  # then the most probable class is the prediction
-        return scores, scores.argmax(1)
-    return scores, torch.from_numpy(pd.Index(data.classes).get_indexer(model.predict(x_test)))
+    with warnings.catch_warnings():  # an identifier that got this far was named with --keep
+        warnings.filterwarnings("ignore", "Column .* looks like an identifier")
+        model.fit(*rows_at(training), rows_at(held) if len(held) else None, units)
+    # Test rows from a new site may be unlike training, and the report is there to show the cost.
+    predicted, p = model._answers(_safe_indexing(x, test), allow_mismatch=True)
+    scores = p[:, pd.Index(model.classes_).get_indexer(data.classes)]
+    return torch.from_numpy(scores), torch.from_numpy(pd.Index(data.classes).get_indexer(predicted))
 
 # %% ../../nbs/app/46_fit.ipynb #536b1e0c
 def _check_training(request: Request, data: Labelled, part: np.ndarray) -> list[str]:
@@ -184,15 +194,21 @@ def _unseen(request: Request, inputs: _Inputs, data: Labelled, unit: Tensor | No
 
     return _at_unseen_sites(attempt, list(models), data.rows, data.groups, unit)
 
-# %% ../../nbs/app/46_fit.ipynb #b14b665a
+# %% ../../nbs/app/46_fit.ipynb #722da66f
 def _worst_mistakes(
-    scores: Tensor, predicted: Tensor, test: np.ndarray, data: Labelled, request: Request
+    scores: Tensor,
+    predicted: Tensor,
+    test: np.ndarray,
+    data: Labelled,
+    request: Request,
+    scale: _Reading,
 ) -> list[tuple[Image.Image, str]]:
     rows, mistakes = data.rows[test], []
     cells = data.table[find_column(data.table, str(request.image))].iloc[test]
     wrong = (predicted != rows.y).nonzero()[:, 0]
     for k in wrong[scores[wrong, rows.y[wrong]].argsort()[:10]].tolist():
-        picture = ImageOps.contain(read_image(paths(cells.iloc[[k]], request.table)[0]), (160, 160))
+        (path,) = paths(cells.iloc[[k]], request.table)
+        picture = ImageOps.contain(read_image(path, scale=scale), (160, 160))
         group = data.groups[rows.aux[k]] if rows.aux[k] >= 0 else "unknown"
         guess = f"{data.classes[predicted[k]]} (p = {scores[k, predicted[k]]:.2f})"
         mistakes.append(
@@ -213,16 +229,18 @@ def _shown(candidates: pd.DataFrame) -> pd.DataFrame:
     figures = "loss|auroc|worst_shift|mmd.*|pvalue|effect_size|collapsed|outdone|failure|chosen"
     return table.filter(regex=f"^({settings}|{figures})$").dropna(axis=1, how="all")
 
-# %% ../../nbs/app/46_fit.ipynb #70b45f15
+# %% ../../nbs/app/46_fit.ipynb #d1df396d
 def _roles(request: Request, data: Labelled) -> _Roles:
     """The user's names for things, as the table spells them."""
     label, *aux = (find_column(data.table, name) for name in (request.label, *request.aux))
     is_yes = [fold(name) in ("1", "1.0", "y", "yes", "true", "positive") for name in data.classes]
     positive = is_yes.index(True) if any(is_yes) else int(data.rows.y.bincount().argmin())
+    if request.positive is not None:
+        positive = _class_named(data.classes, request.positive)
     roles = _Roles(label, " × ".join(aux), positive=positive)
     return roles.counting(find_column(data.table, request.group)) if request.group else roles
 
-# %% ../../nbs/app/46_fit.ipynb #a5d07881
+# %% ../../nbs/app/46_fit.ipynb #8337a6b4
 def _report(
     request: Request, inputs: _Inputs, data: Labelled, part: np.ndarray, unit: Tensor | None
 ) -> tuple[InvariantClassifier, Report]:
@@ -253,18 +271,26 @@ def _report(
         notes,
         _shown(model.candidates_),
         model.notes_,
-        _worst_mistakes(scores, predicted, test, data, request) if request.image else [],
+        _worst_mistakes(scores, predicted, test, data, request, inputs.encoder.scale)
+        if isinstance(inputs.encoder, _Images)
+        else [],
         tradeoff=model.tradeoff_,
         strength=request.strength,
     )
 
-# %% ../../nbs/app/46_fit.ipynb #a26c1f11
+# %% ../../nbs/app/46_fit.ipynb #df95302d
 def fit_table(request: Request) -> Report:
     """Train, test, and write the model, `report.html` and `metrics.json` to `request.out`."""
-    others, bins, decimal = request.other_columns, request.bins, request.decimal
     data = Labelled.read(
-        request.table, request.label, request.aux, others, bins=bins, decimal=decimal
+        request.table,
+        request.label,
+        request.aux,
+        replace(request, ignore=()).other_columns,
+        bins=request.bins,
+        decimal=request.decimal,
+        positive=request.positive,
     )
+    _columns_named(data.table, request.ignore)
     if request.table.is_dir() and not (request.image or request.text):
         request = (
             replace(request, text="text")
@@ -273,8 +299,11 @@ def fit_table(request: Request) -> Report:
         )
     part, unit, notes = assign_splits(data, request.split, request.group, request.seed)
     notes += _check_training(request, data, part)
+    roles = [request.label, *request.aux, *filter(None, [request.split, request.group])]
+    for caution in (cautions := _repeated_ids(data, part, roles)):
+        warnings.warn(caution, stacklevel=2)
     with exclusive(request.out):
-        inputs, carriers, unseen = _inputs(request, data.table), None, None
+        inputs, carriers, unseen = _inputs(request, data.table, part == _TEST), None, None
         notes += [*inputs.notes, *data.notes]
         logging.getLogger("wmmd").info("\n".join(notes))
         if inputs.encoder is None:
@@ -282,7 +311,7 @@ def fit_table(request: Request) -> Report:
             # The text of a large table outweighs its numbers, and only its header is still needed.
             data = replace(data, table=pd.DataFrame(columns=list(data.table)))
         model, report = _report(request, inputs, data, part, unit)
-        notes += report.notes
+        notes += [*cautions, *report.notes]
         if request.leave_one_out:
             unseen = _unseen(request, inputs, data, unit)
             failed = unseen[unseen["note"] != ""].itertuples()
@@ -292,8 +321,10 @@ def fit_table(request: Request) -> Report:
                     "Leaving one of two groups out leaves one, so every such model is plain."
                 )
         report = replace(report, notes=notes, carriers=carriers, unseen=unseen)
-        write_report(report, request.out)
-        model.save(request.out)
+        with _together(request.out) as staging:
+            write_report(report, staging)
+            model.save(staging)
+        _drop_old_weights(request.out)
         if request.finetune:
             shutil.rmtree(request.out / "jobs")
     return report

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Labelled', 'assign_splits', 'feature_frame']
 
-# %% ../../nbs/app/45_inputs.ipynb #2020e463
-import re
+# %% ../../nbs/app/45_inputs.ipynb #54e3b208
+import shlex
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,10 +16,13 @@ import numpy as np
 import pandas as pd
 import torch
 
+from .cautions import _FEWEST_IDS, _has_id_name, _is_identifier
+from .wording import _listed
+from ..data.columns import _Cells
 from ..data.folders import _table_at
-from ..data.tables import find_column
-from ..data.text import fold
-from ..data.values import decimal_mark, labels, numbers, splits
+from ..data.spellings import _Lookup
+from ..data.tables import _columns_named, find_column
+from ..data.values import _measurement, decimal_mark, labels, numbers, splits
 from ..method.groups import _MOST_LEVELS, _binned, _is_measurement
 from ..method.weights import Rows, check_counts, deal, encode, labelled, seeded
 
@@ -47,7 +50,22 @@ def _aux_groups(
     groups = [cut[name] if name in cut else labels(table[name], is_aux=True) for name in columns]
     return pd.concat(groups, axis=1), notes
 
-# %% ../../nbs/app/45_inputs.ipynb #50b8cd1f
+# %% ../../nbs/app/45_inputs.ipynb #cc50b686
+def _class_named(classes: Sequence[str], positive: str) -> int:
+    if (place := _Lookup(classes)(positive)) < 0:
+        raise ValueError(f"positive must be one of {_listed(list(classes), 12)}, not {positive!r}")
+    return place
+
+
+def _against_the_rest(y: pd.Series, positive: str) -> pd.Series:
+    classes = list(y.cat.categories)
+    name = classes[_class_named(classes, positive)]
+    if len(classes) <= 2:
+        return y
+    two = pd.Categorical.from_codes((y == name).to_numpy(int), [f"not {name}", name])
+    return pd.Series(two, y.index)
+
+# %% ../../nbs/app/45_inputs.ipynb #66e40d70
 @dataclass(frozen=True)
 class Labelled:
     """A table, and the labels of its rows. `rows.x` is each row's position."""
@@ -68,11 +86,13 @@ class Labelled:
         *,
         bins: int | None = None,
         decimal: str | None = None,
+        positive: str | None = None,
     ) -> "Labelled":
         """Read the table, and check that the `others` are columns of it too."""
         named = [label, *aux, *others]
         table = _table_at(path, named, labelled=True)
-        columns = [find_column(table, name) for name in named]
+        columns = [find_column(table, name) for name in (label, *aux)]
+        columns += _columns_named(table, others)
         if repeated := [name for name in columns if columns.count(name) > 1]:
             raise ValueError(f"column {repeated[0]!r} is given two roles")
         y = labels(table[columns[0]])
@@ -80,6 +100,7 @@ class Labelled:
             raise ValueError(
                 f"column {columns[0]!r} is empty in {y.isna().sum()} rows, first in row {y.isna().idxmax()}"
             )
+        y = y if positive is None else _against_the_rest(y, positive)
         groups, notes = _aux_groups(table, columns[1 : 1 + len(aux)], bins, decimal)
         for note in notes:
             warnings.warn(note, stacklevel=2)
@@ -143,49 +164,77 @@ def assign_splits(
         [f"{counts[0]:,} training, {counts[1]:,} validation and {counts[2]:,} test rows.", *notes],
     )
 
-# %% ../../nbs/app/45_inputs.ipynb #08b9d4e5
-def _is_identifier(name: str, values: pd.Series) -> bool:
-    words = re.findall(r"[^\W_]+", fold(re.sub("([a-z])([A-Z])", r"\1 \2", name))) or [""]
-    named = bool({words[0], words[-1]} & {"id", "uuid", "index", "mrn", "key", "unnamed"})
-    if not pd.api.types.is_numeric_dtype(values):
-        return values.nunique() > (20 if named else max(20, len(values) / 2))
-    if (values.dropna() % 1 != 0).any():
-        return False
-    distinct = values.nunique()
-    counts_rows = distinct == len(values) and np.ptp(values) < 2 * len(values)
-    return distinct > 20 and (named or counts_rows)
+# %% ../../nbs/app/45_inputs.ipynb #a8887dea
+_SEARCHED = 100  # columns, from the left; beyond them only the name counts
+_BY_CHANCE = 0.1  # of the changes of cell that shuffled rows would show
 
-# %% ../../nbs/app/45_inputs.ipynb #409f5783
+
+def _is_unit(name: str, codes: np.ndarray, cell: np.ndarray) -> bool:
+    order = np.flatnonzero(codes >= 0)[codes[codes >= 0].argsort(kind="stable")]
+    repeats, shares = np.diff(codes[order]) == 0, np.bincount(cell) / len(cell)
+    changes = (np.diff(cell[order]) != 0)[repeats]
+    keeps_cell = len(changes) >= _FEWEST_IDS and changes.mean() < _BY_CHANCE * (1 - shares @ shares)
+    return _has_id_name(name) or (codes.max() >= _FEWEST_IDS and keeps_cell)
+
+
+def _repeated_ids(data: Labelled, part: np.ndarray, leave_out: Sequence[str]) -> list[str]:
+    """A caution for each column of units that has some unit in two splits."""
+    taken, said = _columns_named(data.table, leave_out), []
+    for k, name in enumerate(data.table):
+        if name in taken or not (k < _SEARCHED or _has_id_name(name)):
+            continue
+        cells = data.table[name]
+        if cells[:100].str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").any() and not _has_id_name(name):
+            continue
+        codes, found = pd.factorize(cells.mask(cells == ""))
+        if len(found) <= 2 or not _is_unit(name, codes, data.rows.cell.numpy()):
+            continue
+        in_split = [np.bincount(codes[part == p] + 1, minlength=len(found) + 1) for p in range(3)]
+        if (spread := np.count_nonzero(in_split, axis=0)[1:] > 1).any():
+            said.append(
+                f"{spread.sum():,} values of column {name!r}, such as {found[spread.argmax()]!r},"
+                " have rows in more than one split, so the test figures may be too good. To keep"
+                f" them together, give --group {shlex.quote(name)}."
+            )
+    return said[:3]
+
+# %% ../../nbs/app/45_inputs.ipynb #ea8eb5e1
+_MOST_NAMED = 60
+
+
 def feature_frame(
-    table: pd.DataFrame, leave_out: Sequence[str], decimal: str | None
+    table: pd.DataFrame, leave_out: Sequence[str], decimal: str | None, keep: Sequence[str] = ()
 ) -> tuple[pd.DataFrame, list[str]]:
     """The table's other columns as numbers or text, and notes on which were used."""
-    taken, decimal = (
-        {find_column(table, name) for name in leave_out},
-        decimal or decimal_mark(table),
-    )
-    used, skipped = {}, []
-    for name, cells in table.items():
-        if name not in taken:
-            found = numbers(cells, decimal)
-            values = cells if found is None else found
-            if values.isna().all() or (values == values.iloc[0]).all():
-                skipped.append(f"Column {name!r} is constant and was left out.")
-            elif _is_identifier(name, values):
-                skipped.append(
-                    f"Column {name!r} looks like an identifier or free text and was left out."
-                )
-            else:
-                used[name] = values
+    taken, kept = (set(_columns_named(table, names)) for names in (leave_out, keep))
+    if both := taken & kept:
+        raise ValueError(f"column {min(both)!r} is given two roles")
+    decimal, used = decimal or decimal_mark(table), {}
+    numeric, categorical, constant, identifiers = ([] for _ in range(4))  # type: ignore[var-annotated]
+    for name, text in table.items():
+        if name in taken:
+            continue
+        values = _measurement(text, decimal, lenient=name in kept)
+        cells = _Cells.as_text(text) if values is None else _Cells(values)
+        if name not in kept and len(pd.unique(cells.values[:1000])) == 1 == len(
+            pd.unique(cells.values)
+        ):
+            constant.append(name)
+        elif name not in kept and _is_identifier(name, cells):
+            identifiers.append(name)
+        else:
+            used[name] = text.array if values is None else values
+            (categorical if values is None else numeric).append(name)
     if not used:
         raise ValueError(
-            "no column is left to learn from: for images give --image, and for text --text"
+            "no column is left to learn from: for images give --image, for text --text, and for a"
+            " column that only looks like an identifier --keep"
         )
-    frame = pd.DataFrame(used, copy=False)
     kinds = {
-        "Numeric": frame.select_dtypes("number"),
-        "Categorical": frame.select_dtypes(exclude="number"),
+        "Numeric features": numeric,
+        "Categorical features": categorical,
+        "Left out as constant": constant,
+        "Left out as identifiers or free text, unless named with --keep": identifiers,
     }
-    return frame, [
-        f"{kind} features: {', '.join(part)}." for kind, part in kinds.items() if part.shape[1]
-    ] + skipped
+    notes = [f"{kind}: {_listed(names, _MOST_NAMED)}." for kind, names in kinds.items() if names]
+    return pd.DataFrame(used, table.index, copy=False), notes

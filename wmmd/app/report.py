@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Report', 'write_report']
 
-# %% ../../nbs/app/44_report.ipynb #db9003f8
+# %% ../../nbs/app/44_report.ipynb #90f44d9c
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from .charts import _curve_chart, _tradeoff_chart
 from .page import _page
 from .unseen import _side_by_side
 from ..files import atomic, write_json
+from ..together import _together
 
 # %% ../../nbs/app/44_report.ipynb #e29fcad8
 def _typical_shift(found: Audit) -> float:
@@ -125,7 +126,7 @@ class Report:
         measures = {"AUROC": "auroc", "Balanced accuracy": "balanced_accuracy"}
         return {title: _side_by_side(self.unseen, column) for title, column in measures.items()}
 
-# %% ../../nbs/app/44_report.ipynb #0bfcd07b
+# %% ../../nbs/app/44_report.ipynb #723fecfa
 def write_report(report: Report, folder: Path) -> None:
     """Write `report.html` and `metrics.json`, in which a figure that has no value is null."""
     candidates, carriers, chosen = report.candidates, report.carriers, None
@@ -172,6 +173,7 @@ def write_report(report: Report, folder: Path) -> None:
         "notes": [*report.choice, *report.notes],
     }
     strict = json.loads(json.dumps(metrics), parse_constant=lambda _: None)
-    with atomic(folder / "report.html") as draft:
-        draft.write_text(page, encoding="utf-8")
-    write_json(folder / "metrics.json", "wmmd-metrics", 2, strict)
+    with _together(folder) as staging:
+        with atomic(staging / "report.html") as draft:
+            draft.write_text(page, encoding="utf-8")
+        write_json(staging / "metrics.json", "wmmd-metrics", 2, strict)

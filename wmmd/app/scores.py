@@ -5,50 +5,39 @@
 # %% auto #0
 __all__ = ['predict_table', 'audit_table']
 
-# %% ../../nbs/app/47_scores.ipynb #0a4fa458
+# %% ../../nbs/app/47_scores.ipynb #f3c056b8
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from .any_scores import audit
 from .estimator import load
 from .findings import _TOLERANCE
 from .inputs import Labelled, _units
-from .report import Report
 from ..data.encoders import _Encoder
 from ..data.featurisers import _Table
 from ..data.folders import _table_at
-from ..data.tables import find_column, read_table
+from ..data.tables import _columns_named, find_column, read_table
 from ..data.text import fold
 from ..data.values import decimal_mark, numbers, paths
 
-# %% ../../nbs/app/47_scores.ipynb #499973b3
-def _through_encoder(encoder: _Encoder, path: Path, column: str | None) -> tuple[pd.DataFrame, Any]:
-    """The table or the folder's listing, and the features of its images or texts."""
+if TYPE_CHECKING:
+    from wmmd.app.report import Report
+
+# %% ../../nbs/app/47_scores.ipynb #b497224d
+def _raw_inputs(encoder: _Encoder, path: Path, column: str | None) -> tuple[pd.DataFrame, list]:
+    """The table or the folder's listing, and its images or texts."""
     in_folders = "text" if encoder.kind == "text" else "file"
     column = in_folders if path.is_dir() else column or encoder.column or in_folders
     table = _table_at(path, [column], labelled=False)
     if path.is_dir() and ("text" in table) != (encoder.kind == "text"):
         raise ValueError(f"this model takes {encoder.kind}s, and {path} holds none")
     cells = table[find_column(table, column)]
-    return table, encoder(cells.tolist() if encoder.kind == "text" else paths(cells, path)).numpy()
+    return table, cells.tolist() if encoder.kind == "text" else paths(cells, path)
 
-
-def _as_in_training(
-    featuriser: _Table, path: Path, decimal: str | None
-) -> tuple[pd.DataFrame, Any]:
-    """The table, and the model's columns of it as numbers or text."""
-    table, x = read_table(path, [column.name for column in featuriser.columns]), {}
-    decimal = decimal or decimal_mark(table)
-    for column in featuriser.columns:
-        cells = table[find_column(table, column.name)]
-        x[column.name] = cells if column.categories else numbers(cells, decimal, required=True)
-    return table, pd.DataFrame(x)
-
-# %% ../../nbs/app/47_scores.ipynb #eb69072c
+# %% ../../nbs/app/47_scores.ipynb #1e63a5ef
 def predict_table(
     folder: Path,
     path: Path,
@@ -56,15 +45,19 @@ def predict_table(
     progress: bool = False,
     *,
     column: str | None = None,
+    allow_mismatch: bool = False,
 ) -> pd.DataFrame:
     """The rows of a table or folder in order, with `prediction` and a `p_<class>` for each class.
 
     `column` has the images or texts, if its name is not the one that the model knows.
+    `allow_mismatch` goes on, with a warning, where most of a column is unlike training.
     """
     model = load(folder)
     featuriser = model.featuriser_
+    x: Any
     if isinstance(featuriser, _Encoder) and featuriser.kind in ("image", "text"):
-        table, x = _through_encoder(replace(featuriser, progress=progress), path, column)
+        model.featuriser_ = replace(featuriser, progress=progress)
+        table, x = _raw_inputs(featuriser, path, column)
     elif not isinstance(featuriser, _Table):
         raise ValueError(
             f"the model in {folder} was fitted to an array, and has no column names to look for"
@@ -72,16 +65,15 @@ def predict_table(
     elif column:
         raise ValueError(f"--column is for images or text, and {folder} is a model of a table")
     else:
-        table, x = _as_in_training(featuriser, path, decimal)
-    p = model.predict_proba(x)
-    added = {
-        "prediction": model.predict(x),
-        **{f"p_{name}": p[:, k] for k, name in enumerate(model.classes_)},
-    }
-    clashes = {name: f"{name} (input)" for name in table if fold(name) in set(map(fold, added))}
-    return table.rename(columns=clashes).join(pd.DataFrame(added, table.index))
+        model.featuriser_ = replace(featuriser, named=True, decimal=decimal)
+        x = table = read_table(path, [column.name for column in featuriser.columns])
+    predicted, p = model._answers(x, allow_mismatch or model.allow_mismatch)
+    added = {"prediction": predicted, **{f"p_{c}": p[:, k] for k, c in enumerate(model.classes_)}}
+    ours = set(map(fold, added))
+    table.columns = [f"{name} (input)" if fold(name) in ours else name for name in table]
+    return pd.concat([table, pd.DataFrame(added, table.index)], axis=1)
 
-# %% ../../nbs/app/47_scores.ipynb #e5ad6597
+# %% ../../nbs/app/47_scores.ipynb #457bd8df
 def audit_table(
     path: Path,
     label: str,
@@ -95,12 +87,18 @@ def audit_table(
     bins: int | None = None,
     tolerance: float = _TOLERANCE,
     seed: int = 0,
-) -> Report:
+) -> "Report":
     """Audit the scores in a table. Rows with one value in the column `group` are one unit."""
+    from wmmd.app.any_scores import audit  # with matplotlib, which prediction does without
+    from wmmd.app.report import Report
+
     others = [*score, *([group] if group else [])]
-    data = Labelled.read(path, label, aux, others, bins=bins, decimal=decimal)
+    alone = positive if len(score) == 1 else None  # one score is one class against the rest
+    data = Labelled.read(path, label, aux, others, bins=bins, decimal=decimal, positive=alone)
     table, decimal = data.table, decimal or decimal_mark(data.table)
-    columns = [numbers(table[find_column(table, name)], decimal, required=True) for name in score]
+    columns = [
+        numbers(table[name], decimal, required=True) for name in _columns_named(table, score)
+    ]
 
     def column(values: Any, *names: str) -> pd.Series:
         title = " × ".join(find_column(table, name) for name in names)

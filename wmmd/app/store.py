@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..files import DamagedFile, digest, read_json, read_tensors, write_json, write_tensors
 
-# %% ../../nbs/app/40_store.ipynb #8a3dee64
+# %% ../../nbs/app/40_store.ipynb #06f10dfe
 _KIND, _VERSION = "wmmd-model", 2
 
 
@@ -27,6 +27,11 @@ def write_model(folder: Path, about: dict[str, Any], tensors: dict[str, Tensor])
     weights = _weights_file(folder, sha256)
     write_tensors(weights, _KIND, _VERSION, tensors, {})
     write_json(folder / "model.json", _KIND, _VERSION, {"sha256": sha256, **about})
+    _drop_old_weights(folder)
+
+
+def _drop_old_weights(folder: Path) -> None:
+    weights = _weights_file(folder, read_json(folder / "model.json", _KIND, _VERSION)["sha256"])
     for old in set(folder.glob(f"weights-{'[0-9a-f]' * 12}.safetensors")) - {weights}:
         old.unlink()
 

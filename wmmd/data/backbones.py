@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_pixels', 'ImageEncoder', 'Backbone', 'load_backbone']
 
-# %% ../../nbs/data/33_backbones.ipynb #d4cfc72e
+# %% ../../nbs/data/33_backbones.ipynb #990b65a5
 import hashlib
 import inspect
 from collections.abc import Sequence
@@ -15,11 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms import Normalize
 
 # %% ../../nbs/data/33_backbones.ipynb #e94da9cd
 def to_pixels(images: Sequence[Image.Image], size: int) -> Tensor:
@@ -27,11 +25,13 @@ def to_pixels(images: Sequence[Image.Image], size: int) -> Tensor:
     resized = [np.asarray(image.resize((size, size), Image.Resampling.BICUBIC)) for image in images]
     return torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2)
 
-# %% ../../nbs/data/33_backbones.ipynb #a712630e
+# %% ../../nbs/data/33_backbones.ipynb #56573981
 class ImageEncoder(nn.Module):
     """A network that takes pictures as bytes."""
 
     def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+        from torchvision.transforms import Normalize
+
         super().__init__()
         self.normalize = Normalize(mean, std)
         self.network = network
@@ -63,8 +63,10 @@ class Backbone:
         device = next(self.encoder.parameters(), pixels).device
         return self.encoder.eval()(pixels.to(device)).cpu()
 
-# %% ../../nbs/data/33_backbones.ipynb #74219f2c
+# %% ../../nbs/data/33_backbones.ipynb #86cf2c62
 def _from_timm(name: str, size: int | None, pretrained: bool) -> tuple[ImageEncoder, int]:
+    import timm
+
     config = timm.get_pretrained_cfg(name)
     resized = config and config.fixed_input_size and size not in (None, config.input_size[-1])
     options: dict[str, Any] = {"img_size": size} if resized else {}
@@ -110,7 +112,7 @@ def _from_hub(name: str, size: int | None) -> tuple[ImageEncoder, int]:
     encoder = ImageEncoder(_Pooled(model), processor.image_mean, processor.image_std)
     return encoder, size or sides.get("height") or sides["shortest_edge"]
 
-# %% ../../nbs/data/33_backbones.ipynb #7f1feb4a
+# %% ../../nbs/data/33_backbones.ipynb #e9731ec2
 def load_backbone(
     name: str,
     size: int | None = None,
@@ -121,6 +123,8 @@ def load_backbone(
 
     `weights`, the state of a fine-tuned encoder, take the place of the published ones.
     """
+    import timm
+
     name = name.removeprefix("timm/")
     # A saved model names its backbone, and timm's `hf-hub:` names can point at a pickle.
     if not (timm.is_model(name) or "/" in name or Path(name).is_dir()):
@@ -146,8 +150,10 @@ def load_backbone(
     encoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Backbone(name, encoder, side)
 
-# %% ../../nbs/data/33_backbones.ipynb #df17ac12
+# %% ../../nbs/data/33_backbones.ipynb #c7fe4597
 def _own_backbone(module: nn.Module, size: int | None, device: str) -> Backbone:
+    import timm
+
     data = timm.data.resolve_data_config(getattr(module, "pretrained_cfg", {"crop_pct": 1}))
     network = _Pooled(module) if hasattr(module, "main_input_name") else module
     encoder = ImageEncoder(nn.Sequential(network, nn.Flatten()), data["mean"], data["std"])
@@ -156,6 +162,8 @@ def _own_backbone(module: nn.Module, size: int | None, device: str) -> Backbone:
 
 def _is_for_images(name: str) -> bool:
     """Whether the network of this name takes pictures, and not text."""
+    import timm
+
     if timm.is_model(name.removeprefix("timm/")):
         return True
     try:

@@ -6,7 +6,7 @@
 __all__ = ['CLEAN_VARIANTS', 'TRAIN', 'VALIDATION', 'TEST', 'TEST_SHIFTS', 'Recipe', 'Simulation', 'Composites', 'flip_and_turn',
            'write_dataset']
 
-# %% ../../nbs/data/36_composites.ipynb #4d116c90
+# %% ../../nbs/data/36_composites.ipynb #14b98aa1
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ from .backbones import to_pixels
 from .sources import Source
 from ..files import atomic
 from ..method.weights import Rows
+from ..progress import _no_bar
 
 # %% ../../nbs/data/36_composites.ipynb #f0a88b06
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ def flip_and_turn(pixels: Tensor, generator: torch.Generator) -> Tensor:
         )
         return nn.functional.grid_sample(pixels.float(), grid, "bilinear", "reflection", False)
 
-# %% ../../nbs/data/36_composites.ipynb #60ee2b77
+# %% ../../nbs/data/36_composites.ipynb #2b47fe1d
 TEST_SHIFTS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
@@ -200,7 +201,7 @@ def write_dataset(
     )
     (folder / "metadata.csv").unlink(missing_ok=True)  # an old table must not describe new pictures
     pictures = pd.concat(tables.values()).drop_duplicates("img_filename")
-    for row in tqdm(pictures.itertuples(), "pictures", len(pictures), disable=not progress):
+    for row in tqdm(pictures.itertuples(), "pictures", len(pictures), disable=_no_bar(progress)):
         with atomic(folder / row.img_filename) as draft:
             simulation.render(row.Index, row.place).save(draft, quality=95)
     for name, rows in tables.items():

@@ -5,20 +5,16 @@
 # %% auto #0
 __all__ = ['CUB', 'MASKS', 'SCENES', 'Archive', 'unpack', 'fetch', 'download_birds', 'download_scenes']
 
-# %% ../../nbs/data/37_downloads.ipynb #c280cbc3
-import hashlib
+# %% ../../nbs/data/37_downloads.ipynb #37ca9229
 import shutil
 import tarfile
-import urllib.request
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
-from typing import BinaryIO
 
-from tqdm import tqdm
+import pooch
 
 from .sources import PLACES
-from ..files import atomic
+from ..progress import _no_bar
 
 # %% ../../nbs/data/37_downloads.ipynb #cab9fbe1
 @dataclass(frozen=True)
@@ -49,13 +45,15 @@ SCENES = Archive(
     tuple(f"{category}/" for categories in PLACES for category in categories),
 )
 
-# %% ../../nbs/data/37_downloads.ipynb #6e0e3d65
+# %% ../../nbs/data/37_downloads.ipynb #9d253db7
 def unpack(path: Path, archive: Archive, root: Path) -> None:
     """Extract the archive's folder into `root`."""
     staging = root / f".{archive.folder}.part"
     shutil.rmtree(staging, ignore_errors=True)
     try:
         with tarfile.open(path) as tar:
+            # Python before 3.11.4 has no filters, and newer ones warn if none is set.
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)
             for member in tar:
                 name = member.name.removeprefix("./")
                 if (
@@ -65,7 +63,7 @@ def unpack(path: Path, archive: Archive, root: Path) -> None:
                 ):
                     raise ValueError(f"{path.name} has an unsafe entry: {member.name}")
                 if name.startswith(tuple(f"{archive.folder}/{part}" for part in archive.keep)):
-                    tar.extract(member, staging, filter="data")
+                    tar.extract(member, staging, set_attrs=False)
         if not (staging / archive.folder).is_dir():
             raise ValueError(f"{path.name} has no folder {archive.folder}")
         (staging / archive.folder).rename(root / archive.folder)
@@ -74,36 +72,20 @@ def unpack(path: Path, archive: Archive, root: Path) -> None:
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
-# %% ../../nbs/data/37_downloads.ipynb #ecb36ba9
+# %% ../../nbs/data/37_downloads.ipynb #1b1da220
 def fetch(archive: Archive, root: Path, progress: bool = False) -> Path:
     """Download and unpack the archive unless its folder is there, and return that folder."""
-    path = root / archive.url.rpartition("/")[2]
     if not (root / archive.folder).is_dir():
-        if not path.exists():
-            with atomic(path) as draft, draft.open("wb") as file:
-                _download(archive, file, progress)
-        unpack(path, archive, root)
+        name, known = archive.url.rpartition("/")[2], archive.md5 and f"md5:{archive.md5}"
+        downloader = pooch.HTTPDownloader(
+            not _no_bar(progress), 2**20, timeout=60, headers={"User-Agent": "wmmd"}
+        )
+        try:
+            path = pooch.retrieve(archive.url, known, name, root, downloader=downloader)
+        except OSError as error:
+            raise OSError(f"cannot download {archive.url}: {error}") from error
+        unpack(Path(path), archive, root)
     return root / archive.folder
-
-
-def _download(archive: Archive, file: BinaryIO, progress: bool) -> None:
-    md5 = hashlib.md5(usedforsecurity=False)
-    try:
-        request = urllib.request.Request(archive.url, headers={"User-Agent": "wmmd"})
-        with urllib.request.urlopen(request, timeout=60) as response:
-            size = response.length
-            with tqdm(
-                desc=archive.folder, total=size, unit="B", unit_scale=True, disable=not progress
-            ) as bar:
-                while block := response.read(2**20):
-                    md5.update(block)
-                    bar.update(file.write(block))
-    except (OSError, HTTPException) as error:
-        raise OSError(f"cannot download {archive.url}: {error}") from error
-    if size is not None and file.tell() != size:
-        raise OSError(f"{archive.url} broke off after {file.tell():,} of {size:,} bytes")
-    if archive.md5 and md5.hexdigest() != archive.md5:
-        raise ValueError(f"{archive.url} has the checksum {md5.hexdigest()}, not {archive.md5}")
 
 # %% ../../nbs/data/37_downloads.ipynb #948327c5
 def download_birds(root: Path, progress: bool = False) -> Path:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/34c_encoders.ipynb #98f2d9bd
+# %% ../../nbs/data/34c_encoders.ipynb #4cb00a9b
 import copy
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -21,10 +22,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from .backbones import Backbone, _is_for_images, _own_backbone, load_backbone, to_pixels
+from .depth import _off_scale, _scale_of
 from .features import default_cache, image_features
 from .featurisers import _Array, _plain, _State
 from .folders import _folder_table
-from .images import _as_seen, read_image, survey
+from .images import _as_seen, _extents, _Reading, read_image, survey
+from .mismatches import _Mismatch
 from .sentences import SentenceEncoder, _as_published, _fingerprint, _TextEncoder
 from .tables import find_column
 from ..device import best_device
@@ -53,7 +56,7 @@ def _entries(X: Any, column: str | None) -> list:
         raise ValueError("X has no rows")
     return list(X[:, 0] if isinstance(X, np.ndarray) and X.shape[1:] == (1,) else X)
 
-# %% ../../nbs/data/34c_encoders.ipynb #86d88ac7
+# %% ../../nbs/data/34c_encoders.ipynb #ea8fa218
 @dataclass
 class _Encoder:
     """A featuriser with a network, which is loaded when it is first needed."""
@@ -88,6 +91,12 @@ class _Encoder:
             if not isinstance(entry, self.takes):
                 raise ValueError(f"X[{row}] is {entry!r:.40}, which is no {self.kind}")
         return entries
+
+    def settled(self, parts: Sequence[Any]) -> Self:
+        return self
+
+    def mismatches(self, inputs: Any) -> list[_Mismatch]:
+        return []
 
     def __call__(self, inputs: Any) -> Tensor:
         return self._embedded(inputs) if isinstance(inputs, list) else _Array()(inputs)
@@ -127,7 +136,7 @@ class _Encoder:
                 f"the weights of {self.source} are not those that the model was trained on"
             )
 
-# %% ../../nbs/data/34c_encoders.ipynb #1b9f73d3
+# %% ../../nbs/data/34c_encoders.ipynb #bb176d6c
 _AT_ONCE = 16  # pictures
 
 
@@ -136,6 +145,7 @@ class _Images(_Encoder):
     """Paths or PIL images, through a backbone."""
 
     size: int | None = None
+    scale: _Reading = None
 
     kind = "image"
     takes = (str, PathLike, Image.Image)
@@ -155,24 +165,51 @@ class _Images(_Encoder):
     def network(self) -> nn.Module:
         return self.backbone.encoder
 
+    def settled(self, parts: Sequence[Any]) -> Self:
+        images = [image for part in parts if isinstance(part, list) for image in part]
+        extents = [] if self.scale else list(_extents(images).values())
+        if (scale := _scale_of(extents)) is None:
+            return self
+        for found in _off_scale(extents, scale, len(images)):
+            brightest = max(extents, key=lambda extent: extent.high).name
+            warnings.warn(f"{found.said}. The brightest is {brightest}.", stacklevel=2)
+        settled = copy.copy(self)  # with its network, if that is loaded
+        settled.scale = scale
+        return settled
+
+    def mismatches(self, inputs: Any) -> list[_Mismatch]:
+        if not (isinstance(inputs, list) and (extents := list(_extents(inputs).values()))):
+            return []
+        if isinstance(self.scale, tuple):
+            return _off_scale(extents, self.scale, len(inputs))
+        used = "each is put on its own" if self.scale else "they get one of their own"
+        said = f"{len(extents):,} of {len(inputs):,} images have over 8 bits, such as"
+        return [_Mismatch(f"{said} {extents[0].name}, and the model has no scale for them: {used}")]
+
     def raw(self, inputs: Sequence) -> Tensor:
         survey([Path(entry) for entry in inputs if not isinstance(entry, Image.Image)])
-        return torch.cat([self._pixels([entry]) for entry in inputs])
+        return torch.cat(list(self._batches(inputs)))
 
-    def _pixels(self, inputs: Sequence) -> Tensor:
-        seen = [_as_seen(e) if isinstance(e, Image.Image) else read_image(Path(e)) for e in inputs]
-        return to_pixels(seen, self.backbone.size)
+    def _batches(self, inputs: Sequence) -> Iterator[Tensor]:
+        scale = self.scale or _scale_of(_extents(inputs).values())
+        for start in range(0, len(inputs), _AT_ONCE):
+            seen = [
+                _as_seen(entry, scale=scale)
+                if isinstance(entry, Image.Image)
+                else read_image(Path(entry), scale=scale)
+                for entry in inputs[start : start + _AT_ONCE]
+            ]
+            yield to_pixels(seen, self.backbone.size)
 
     def _embedded(self, inputs: list) -> Tensor:
         if isinstance(self.source, str) and not any(isinstance(e, Image.Image) for e in inputs):
-            files = [Path(entry) for entry in inputs]
-            return image_features(files, self.backbone, default_cache(), self.progress)
-        batches = (inputs[k : k + _AT_ONCE] for k in range(0, len(inputs), _AT_ONCE))
-        return torch.cat([self.backbone.embed(self._pixels(batch)) for batch in batches])
+            files, cache = [Path(entry) for entry in inputs], default_cache()
+            return image_features(files, self.backbone, cache, self.progress, scale=self.scale)
+        return torch.cat([self.backbone.embed(pixels) for pixels in self._batches(inputs)])
 
     def state(self) -> _State:
         about, tensors = super().state()
-        return {"source": about["source"] | {"size": self.size}}, tensors
+        return {"source": about["source"] | {"size": self.size, "scale": self.scale}}, tensors
 
 # %% ../../nbs/data/34c_encoders.ipynb #60a42ef1
 @dataclass
@@ -245,7 +282,7 @@ class _Tensors(_Encoder):
         batches = inputs.split(4 * _AT_ONCE)
         return torch.cat([self.network.eval()(batch.to(best_device())).cpu() for batch in batches])
 
-# %% ../../nbs/data/34c_encoders.ipynb #32a89d1d
+# %% ../../nbs/data/34c_encoders.ipynb #a3c0332b
 def _encoder_for(source: Any, X: Any, size: int | None, progress: bool) -> _Encoder:
     """The featuriser for the estimator's `encoder` argument, with its network loaded."""
     if isinstance(source, _Encoder):
@@ -279,6 +316,9 @@ def _stored_encoder(
     kind, name = settings.pop("kind"), settings.pop("backbone")
     if kind == "text":
         settings.setdefault("pooling", "mean")  # format 1 had no other
+    if kind == "image":
+        scale = settings.get("scale", "format 1")
+        settings["scale"] = tuple(scale) if isinstance(scale, list) else scale
     weights = {
         k.removeprefix("encoder/"): v for k, v in tensors.items() if k.startswith("encoder/")
     }

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['default_cache', 'image_features']
 
-# %% ../../nbs/data/34_features.ipynb #92fde5f4
+# %% ../../nbs/data/34_features.ipynb #d328a9a6
+import hashlib
 import logging
 import os
 import sqlite3
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -19,7 +21,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .backbones import Backbone, to_pixels
-from .images import read_image, survey
+from .depth import _scale_of
+from .images import _extents, _Reading, read_image, survey
+from ..progress import _no_bar
 
 # %% ../../nbs/data/34_features.ipynb #f3df37b2
 def default_cache() -> Path:
@@ -27,9 +31,29 @@ def default_cache() -> Path:
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("WMMD_CACHE") or user_cache / "wmmd")
 
-# %% ../../nbs/data/34_features.ipynb #034206e8
-_VERSION = 1
+# %% ../../nbs/data/34_features.ipynb #34263d73
+_VERSION = 2
 _log = logging.getLogger("wmmd")
+
+
+def _checksum(backbone: str, image: bytes, vector: bytes) -> int:
+    return zlib.crc32(repr((backbone, image)).encode() + vector)
+
+
+def _upgrade(database: sqlite3.Connection) -> None:
+    database.create_function("crc", 3, _checksum)
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        if database.execute("PRAGMA user_version").fetchone()[0] < _VERSION:  # or another run did
+            for statement in (
+                "CREATE TABLE IF NOT EXISTS features"
+                " (backbone TEXT, image BLOB, vector BLOB, PRIMARY KEY (backbone, image))",
+                "ALTER TABLE features ADD COLUMN checksum INTEGER",
+                "UPDATE features SET checksum = crc(backbone, image, vector)"
+                " WHERE typeof(vector) = 'blob'",
+                f"PRAGMA user_version = {_VERSION}",
+            ):
+                database.execute(statement)
 
 
 @contextmanager
@@ -42,45 +66,72 @@ def _database(folder: Path) -> Iterator[sqlite3.Connection]:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > _VERSION:
                 raise ValueError(f"{path} has format version {version}: upgrade wmmd")
-            if version == 0:
-                database.executescript(
-                    "CREATE TABLE IF NOT EXISTS features"
-                    " (backbone TEXT, image BLOB, vector BLOB, PRIMARY KEY (backbone, image));"
-                    f"PRAGMA user_version = {_VERSION}"
-                )
+            if version < _VERSION:
+                try:
+                    _upgrade(database)
+                except sqlite3.OperationalError as error:
+                    if version == 0 or "readonly" not in str(error):
+                        raise
             yield database
     except sqlite3.OperationalError as error:
         raise OSError(f"cannot use the feature cache {path}: {error}") from error
     except sqlite3.DatabaseError as error:
         raise ValueError(f"the feature cache {path} is damaged ({error}): delete it") from error
 
-# %% ../../nbs/data/34_features.ipynb #9d106ef0
+# %% ../../nbs/data/34_features.ipynb #a94d2140
+def _sound_vectors(
+    database: sqlite3.Connection, backbone: str, keys: Sequence[bytes]
+) -> dict[bytes, np.ndarray]:
+    """The stored vectors of those images that have one, unless it is damaged."""
+    found, damaged = {}, 0
+    for key in set(keys):
+        query = "SELECT * FROM features WHERE backbone = ? AND image = ?"
+        for _, _, blob, *stored in database.execute(query, (backbone, key)):
+            is_whole = isinstance(blob, bytes) and len(blob) % 4 == 0
+            if is_whole and stored in ([], [_checksum(backbone, key, blob)]):
+                found[key] = np.frombuffer(blob, "<f4")
+            if key not in found or not np.isfinite(found[key]).all():
+                found.pop(key, None)
+                damaged += 1
+    if damaged:
+        _log.warning("%d cached vectors are damaged, and will be computed again", damaged)
+    return found
+
+# %% ../../nbs/data/34_features.ipynb #0311e3bb
 def image_features(
-    paths: Sequence[Path], backbone: Backbone, cache: Path, progress: bool = False
+    paths: Sequence[Path],
+    backbone: Backbone,
+    cache: Path,
+    progress: bool = False,
+    *,
+    scale: _Reading = None,
 ) -> Tensor:
-    """The features of every image, in order, computing only those not in `cache`."""
-    key = backbone.fingerprint
+    """The features of every image, in order, computing only those not in `cache`.
+
+    Deep images are put on one `scale`, by default the one that holds them all.
+    """
+    name, deep = backbone.fingerprint, {} if scale == "format 1" else _extents(paths)
+    scale = scale or _scale_of(deep.values())
     # On a CPU, small batches keep the activations in the processor's cache.
     step = 64 if next(backbone.encoder.parameters()).is_cuda else 4
     with _database(cache) as database:
-        stored = database.execute("SELECT image FROM features WHERE backbone = ?", (key,))
-        known = frozenset(digest for (digest,) in stored)
-        digests = survey(paths, known)
-        todo = list(
-            {d: path for d, path in zip(digests, paths, strict=True) if d not in known}.items()
-        )
+        stored = database.execute("SELECT image FROM features WHERE backbone = ?", (name,))
+        keys = survey(paths, frozenset(digest for (digest,) in stored))
+        for k in deep:
+            keys[k] = hashlib.sha256(keys[k] + np.array(scale, "<f8").tobytes()).digest()
+        vectors = _sound_vectors(database, name, keys)
+        todo = list({k: p for k, p in zip(keys, paths, strict=True) if k not in vectors}.items())
         _log.info("%d images, %d to run through %s", len(paths), len(todo), backbone.name)
-        with tqdm(
-            total=len(todo), desc="features", unit="image", disable=not (progress and todo)
-        ) as bar:
+        hidden = _no_bar(progress and todo)
+        with tqdm(total=len(todo), desc="features", unit="image", disable=hidden) as bar:
             for start in range(0, len(todo), step):
                 batch = dict(todo[start : start + step])
-                pixels = to_pixels([read_image(path) for path in batch.values()], backbone.size)
-                vectors = backbone.embed(pixels).numpy().astype("<f4")
-                rows = [(key, d, v.tobytes()) for d, v in zip(batch, vectors, strict=True)]
+                pictures = [read_image(path, scale=scale) for path in batch.values()]
+                made = backbone.embed(to_pixels(pictures, backbone.size)).numpy().astype("<f4")
+                vectors.update(zip(batch, made, strict=True))
+                rows = [(name, key, vectors[key].tobytes()) for key in batch]
                 with database:
-                    database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?, ?)", rows)
+                    insert = "INSERT OR REPLACE INTO features VALUES (?, ?, ?, ?)"
+                    database.executemany(insert, [(*row, _checksum(*row)) for row in rows])
                 bar.update(len(batch))
-        query = "SELECT vector FROM features WHERE backbone = ? AND image = ?"
-        blobs = [database.execute(query, (key, digest)).fetchone()[0] for digest in digests]
-    return torch.from_numpy(np.stack([np.frombuffer(blob, "<f4") for blob in blobs]))
+    return torch.from_numpy(np.stack([vectors[key] for key in keys]))

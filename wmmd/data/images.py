@@ -5,53 +5,78 @@
 # %% auto #0
 __all__ = ['MAX_PIXELS', 'read_image', 'survey']
 
-# %% ../../nbs/data/32_images.ipynb #2f2bd6f8
+# %% ../../nbs/data/32_images.ipynb #35b0ac06
 import hashlib
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
-import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-# %% ../../nbs/data/32_images.ipynb #4653a132
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Rescale a 16-bit, 32-bit or floating-point grey image."""
-    pixels = np.asarray(image, dtype=np.float64)
-    if not np.isfinite(pixels).all():
-        raise ValueError("it has NaN or infinite pixels")
-    low, high = pixels.min(), pixels.max()
-    scales = [1] if image.mode == "F" else [2**bits - 1 for bits in range(8, 17, 2)]
-    if low >= 0 and high <= scales[-1]:
-        low, high = 0, next(scale for scale in scales if high <= scale)
-    return Image.fromarray(np.rint((pixels - low) * 255 / (high - low or 1)).astype(np.uint8))
+from .depth import _Deep, _Extent, _is_deep, _Scale
 
-# %% ../../nbs/data/32_images.ipynb #5a8c4a19
+# %% ../../nbs/data/32_images.ipynb #1f753971
 MAX_PIXELS = 80_000_000
+_Reading = _Scale | Literal["format 1"] | None
+_Reopen = Callable[[], Image.Image] | None
 
 
-def _as_seen(image: Image.Image, backdrop: str = "white") -> Image.Image:
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
+def _as_seen(
+    image: Image.Image, backdrop: str = "white", scale: _Reading = None, reopen: _Reopen = None
+) -> Image.Image:
+    _check_pixels(image)
+    if _is_deep(image) and not isinstance(scale, str):
+        image = _Deep.of(image, reopen).on(scale)
+    elif (image := ImageOps.exif_transpose(image)).mode.startswith(("I", "F")):
+        image = _Deep.of(image).on(None)
     if image.has_transparency_data:
         behind = Image.new("RGBA", image.size, backdrop)
         image = Image.alpha_composite(behind, image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def read_image(path: Path, backdrop: str = "white") -> Image.Image:
-    """Decode the file as upright 8-bit RGB, with transparency laid over `backdrop`."""
+def _check_pixels(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels")
+
+# %% ../../nbs/data/32_images.ipynb #fbec22ad
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Image.Image, _Reopen]]:
+    """The file, not yet decoded, and a way to open it again. Any error names it."""
     try:
-        with Image.open(io.BytesIO(path.read_bytes())) as file:
-            return _as_seen(file, backdrop)
+        data = path.read_bytes()
+        with Image.open(io.BytesIO(data)) as file:
+            _check_pixels(file)
+            yield file, lambda: Image.open(io.BytesIO(data))
     except UnidentifiedImageError as error:
         raise ValueError(f"cannot read image {path}: not a known image format") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ValueError(f"cannot read image {path}: {reason}") from error
+
+
+def read_image(path: Path, backdrop: str = "white", *, scale: _Reading = None) -> Image.Image:
+    """Decode the file as upright 8-bit RGB, with transparency laid over `backdrop`.
+
+    `scale` is the two values of a deep image that become black and white.
+    """
+    with _opened(path) as (file, reopen):
+        return _as_seen(file, backdrop, scale, reopen)
+
+# %% ../../nbs/data/32_images.ipynb #91a39705
+def _extents(images: Sequence[str | Path | Image.Image]) -> dict[int, _Extent]:
+    """The range of values in each deep image, by its place. `survey` reports unreadable files."""
+    found = {}
+    for k, image in enumerate(images):
+        if not isinstance(image, Image.Image):
+            with suppress(ValueError), _opened(Path(image)) as (file, reopen):
+                if _is_deep(file):
+                    found[k] = _Deep.of(file, reopen).extent(str(image))
+        elif _is_deep(image):
+            found[k] = _Deep.of(image).extent(f"X[{k}]")
+    return found
 
 # %% ../../nbs/data/32_images.ipynb #867a9cb9
 def survey(paths: Sequence[Path], known: frozenset[bytes] = frozenset()) -> list[bytes]:

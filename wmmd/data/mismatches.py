@@ -66,7 +66,7 @@ def _in_categories(column: Column, cells: _Cells, index: pd.Index) -> tuple[list
         said.append(_counted(is_new, what, index, names[cells.values[is_new.argmax()]]))
     return said, max(0, gap.mean() - usual_gaps) + max(0, is_new.mean() - usual_new)
 
-# %% ../../nbs/data/31c_mismatches.ipynb #7daf50ed
+# %% ../../nbs/data/31c_mismatches.ipynb #63efbae4
 _SHRUNK = 10
 
 
@@ -88,7 +88,14 @@ def _out_of_range(
         example = float(values[outside.argmax()])
         said.append(_counted(outside, f"are outside {span}", index, example))
     if far.any():
-        said.append(_counted(far, f"are far outside {span}", index, float(values[far.argmax()])))
+        said.append(
+            _counted(
+                far,
+                f"are {'' if reach == 0 else 'far '}outside {span}",
+                index,
+                float(values[far.argmax()]),
+            )
+        )
     return said, max(0, far.mean() - usual)
 
 # %% ../../nbs/data/31c_mismatches.ipynb #c47a2c27

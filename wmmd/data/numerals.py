@@ -47,12 +47,16 @@ def _plain_numbers(text: pa.Array, decimal: _Decimal) -> np.ndarray | None:
             return None if 0 < grouped == _matches(text, r"\.").sum() else values
     return None
 
-# %% ../../nbs/data/30d_numerals.ipynb #ab010d19
+# %% ../../nbs/data/30d_numerals.ipynb #3e4309f6
 _LIMIT = "^([<>]=?|[≤≥])"
-_FORMS = {
-    mark: rf"{_LIMIT}?[+-]?((\d+|[1-9]\d{{0,2}}([{other}]\d{{2,3}})*[{other}]\d{{3}})([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?$"
-    for mark, other in (".,", ",.")
-}
+
+
+def _form(mark: str, other: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{other}]\d{{2,3}})*[{other}]\d{{3}})"
+    return rf"{_LIMIT}?[+-]?({whole}([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?$"
+
+
+_FORMS = {".": _form(".", ","), ",": _form(",", ".")}
 _REWRITES = {
     "−": "-",
     "[$€£¥%'’ \u00a0\u202f]": "",

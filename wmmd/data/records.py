@@ -33,7 +33,7 @@ def _elements(name: str, vectors: pa.Array) -> dict[str, pa.Array]:
     places = (pa.array(starts + k, mask=lengths == 0) for k in range(found[0]))
     return {f"{name}[{k}]": values.take(place) for k, place in enumerate(places)}
 
-# %% ../../nbs/data/30c_records.ipynb #0500e6e4
+# %% ../../nbs/data/30c_records.ipynb #fdf38b32
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 
 
@@ -51,8 +51,8 @@ def _as_text(named: Iterable[tuple[str, Any]], path: Path, wanted: set[str]) -> 
             problem = f"column {name!r} of {path} holds no numbers, text or vectors of numbers"
             if fold(name) in wanted:
                 raise ValueError(f"{problem}: {error}") from error
-            warnings.warn(f"{problem}, and was left out: {str(error)[:100]}", stacklevel=2)
-            continue
+            warnings.warn(f"{problem}, and is read as empty: {str(error)[:100]}", stacklevel=2)
+            texts = {name: pa.nulls(len(cells), pa.large_string())}
         for title, text in texts.items():
             column = pa.concat_arrays([pa.array([title], text.type), text.fill_null("")])
             yield pc.utf8_trim_whitespace(column)

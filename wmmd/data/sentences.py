@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_ENCODER', 'SentenceEncoder']
 
-# %% ../../nbs/data/34a_sentences.ipynb #de1804ec
+# %% ../../nbs/data/34a_sentences.ipynb #3fe21919
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from ..device import best_device
 from ..files import digest
+from ..progress import _no_bar
 
 # %% ../../nbs/data/34a_sentences.ipynb #6db34259
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -59,7 +60,7 @@ class _TextEncoder(nn.Module):
         batch = {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
         return self.model(batch)["sentence_embedding"]
 
-# %% ../../nbs/data/34a_sentences.ipynb #d4a43ceb
+# %% ../../nbs/data/34a_sentences.ipynb #5e198ff3
 class SentenceEncoder:
     """The mean of a pretrained model's token vectors, with a `fingerprint` of its weights."""
 
@@ -77,7 +78,7 @@ class SentenceEncoder:
     def __call__(self, texts: Sequence[str], progress: bool = False) -> Tensor:
         distinct = sorted(set(texts), key=lambda text: (len(text), text))  # like lengths pad least
         vectors: dict[str, Tensor] = {}
-        for start in tqdm(range(0, len(distinct), 32), "sentences", disable=not progress):
+        for start in tqdm(range(0, len(distinct), 32), "sentences", disable=_no_bar(progress)):
             batch = distinct[start : start + 32]
             tokens = self.tokenizer(
                 batch, padding=True, truncation=True, max_length=256, return_tensors="pt"

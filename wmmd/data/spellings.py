@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/30a_spellings.ipynb #3d73a13c
+# %% ../../nbs/data/30a_spellings.ipynb #17c645cd
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from .text import fold
@@ -99,3 +100,21 @@ def _one_spelling(values: pd.Series, name: str, letters_differ: bool = False) ->
     if changed and all(fold(a) == fold(b) for a, b in changed):
         warnings.warn(f"In {name}, {changed[0][0]!r} is read as {changed[0][1]!r}.", stacklevel=2)
     return values.map(merged) if changed else values
+
+# %% ../../nbs/data/30a_spellings.ipynb #5cf43b3f
+def _spelt_alike(values: Any, name: str) -> Any:
+    """The argument `name`, with one spelling for each value in each of its columns."""
+    if hasattr(values, "requires_grad") or np.ndim(values) not in (1, 2):
+        return values
+    frame = pd.DataFrame(values)
+    columns = [column for _, column in frame.items()]
+    spelt = []
+    for column in columns:
+        if name == "aux" and pd.api.types.is_string_dtype(column.dtype):
+            gaps = [v for v in column.dropna().unique() if fold(v) in _GAPS]
+            column = column.mask(column.isin(gaps)) if gaps else column
+        spelt.append(_one_spelling(column, name, letters_differ=name != "aux"))
+    if all(new is old for new, old in zip(spelt, columns, strict=True)):
+        return values
+    joined = pd.concat(spelt, axis=1).infer_objects()
+    return joined if np.ndim(values) == 2 else joined.iloc[:, 0]

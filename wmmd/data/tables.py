@@ -138,7 +138,7 @@ def read_table(path: Path, wanted: Sequence[str] = ()) -> pd.DataFrame:
     table.attrs = {"delimiter": delimiter} if delimiter else {}
     return table
 
-# %% ../../nbs/data/31_tables.ipynb #a3e41b66
+# %% ../../nbs/data/31_tables.ipynb #f39a8ba9
 def _finder(names: Iterable) -> Callable[[Any], Any]:
     lookup = _Lookup(names, (str, fold, _spelling))
 
@@ -152,6 +152,16 @@ def _finder(names: Iterable) -> Callable[[Any], Any]:
         raise ValueError(f"there is no column {name!r}: {hint}")
 
     return find
+
+
+def _columns_named(table: pd.DataFrame, names: Iterable[str]) -> list[str]:
+    """The columns with these names, where a vector's name stands for all its elements."""
+    vectors: dict[str, list[str]] = {}
+    for column in table:
+        if element := re.fullmatch(r"(.+)\[\d+\]", column):
+            vectors.setdefault(element[1], []).append(column)
+    members = vectors | {column: [column] for column in table}
+    return [column for name in map(_finder(members), names) for column in members[name]]
 
 
 def find_column(names: Iterable[str], name: str) -> str:

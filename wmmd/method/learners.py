@@ -96,7 +96,31 @@ def _schedule(rows: int, width: int, hidden: int) -> Schedule:
     rate = _LEARNING_RATE / width**0.5
     return Schedule(1, _BATCH, rate, steps, stratified=True, warm_start=_WARM_START, anneal=True)
 
-# %% ../../nbs/method/28b_learners.ipynb #cff04da0
+# %% ../../nbs/method/28b_learners.ipynb #83a6fa46
+_VERY_WIDE = 4096  # wider than any usual encoder, whose heads are better off with dropout
+_COLUMNS_PER_ROW = 4  # with fewer, the basis saves too little
+
+
+def _row_basis(x: Tensor) -> Tensor:
+    """Orthogonal columns that span the rows, scaled to keep the mean square of a feature."""
+    squares, vectors = torch.linalg.eigh((x @ x.T).double())
+    kept = squares >= 1e-5 * squares[-1]  # the rest is rounding
+    scale = (kept.sum() / x.shape[1] / squares[kept].clamp_min(1e-30)).sqrt()
+    return x.T @ (vectors[:, kept] * scale).to(x.dtype)
+
+
+def _carried_back(heads: Heads, basis: Tensor) -> Heads:
+    """Heads that were trained on `x @ basis`, changed to take `x`."""
+    first, rank = heads.hidden if heads.hidden.shape[1] else heads.label, basis.shape[1]
+    first.data = first.data @ basis.T
+    heads.aux.data = torch.cat(
+        [heads.aux.data[..., :rank] @ basis.T, heads.aux.data[..., rank:]], -1
+    )
+    if first is heads.label:
+        heads.hidden.data = heads.hidden.data @ basis.T
+    return heads.requires_grad_(False)
+
+# %% ../../nbs/method/28b_learners.ipynb #fd1370ea
 def _mean_scorer(models: Sequence[Heads], candidate: int, centre: Tensor, scale: Tensor) -> Scorer:
     same = torch.eye(models[0].label.shape[1] + models[0].aux.shape[1], dtype=torch.float64)
     return Scorer.average(list(models), candidate, same, 0 * same[0], centre, scale)
@@ -117,20 +141,26 @@ class _HeadLearner:
         return {"model": "network" if self.hidden else "linear", "hidden": self.hidden}
 
     def fit(self, lesson: _Lesson, generator: torch.Generator) -> Heads:
-        rows, width = replace(lesson.rows, x=self._standard(lesson.rows.x)), len(self.centre)
-        shape = len(self.objectives), width, self.hidden, rows.classes, lesson.groups
+        x, objectives, basis = self._standard(lesson.rows.x), self.objectives, None
+        dropout = partial(_drop_inputs, _HIDDEN_DROPOUT if self.hidden else _DROPOUT)
+        if x.shape[1] > max(_VERY_WIDE, _COLUMNS_PER_ROW * len(x)):
+            basis = _row_basis(x)
+            objectives = [replace(o, l2=o.l2 * basis.shape[1] / len(basis)) for o in objectives]
+            x = x @ basis
+        rows, width = replace(lesson.rows, x=x), x.shape[1]
+        shape = len(objectives), width, self.hidden, rows.classes, lesson.groups
         heads = Heads(*shape, generator).to(self.device)
         train(
             heads,
             rows,
-            self.objectives,
+            objectives,
             _schedule(len(rows), width, self.hidden),
             generator,
             weights=lesson.weights,
             offsets=lesson.offsets,
-            augment=partial(_drop_inputs, _HIDDEN_DROPOUT if self.hidden else _DROPOUT),
+            augment=dropout if basis is None else None,
         )
-        return heads
+        return heads if basis is None else _carried_back(heads, basis)
 
     def outputs(self, model: Heads, x: Tensor) -> Outputs:
         # Only the paper's own penalty is measured on the held-out representation.

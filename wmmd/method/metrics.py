@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = ['SHIFTS', 'auroc', 'cell_table', 'worst_group_accuracy', 'usual_groups', 'shift_curve', 'plot_shifts']
 
-# %% ../../nbs/method/21_metrics.ipynb #c240d7ed
+# %% ../../nbs/method/21_metrics.ipynb #54f56803
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib.axes import Axes
 from torch import Tensor
 
 from .weights import Rows
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # %% ../../nbs/method/21_metrics.ipynb #b62d773f
 def auroc(scores: Tensor, y: Tensor, weights: Tensor | None = None) -> float:
@@ -89,12 +92,12 @@ def shift_curve(
         curve[:] = _aurocs(scores, rows.y, [base * share for share in shares])
     return curve
 
-# %% ../../nbs/method/21_metrics.ipynb #ec8b9816
+# %% ../../nbs/method/21_metrics.ipynb #2573eefb
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888"]
 
 
 def plot_shifts(
-    axes: Axes,
+    axes: "Axes",
     curves: Mapping[str, pd.Series | pd.DataFrame],
     trained_at: float | None = None,
     palette: Sequence[str] | None = None,

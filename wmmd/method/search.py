@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['conclude', 'Fit', 'search', 'METHODS', 'Method', 'method_named']
 
-# %% ../../nbs/method/29_search.ipynb #62ce33ca
+# %% ../../nbs/method/29_search.ipynb #246b0ab8
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -24,6 +24,7 @@ from .models import Outputs, Scorer
 from .selection import Selection, validate
 from .strength import _Dial, _plain_readout
 from .weights import Rows
+from ..progress import _no_bar
 
 # Programs import the methods from here too.
 _all_ = ["METHODS", "Method", "method_named"]
@@ -44,7 +45,7 @@ def _described(
     settings = learner.settings()
     return table.assign(**settings)[[*settings, *table]]
 
-# %% ../../nbs/method/29_search.ipynb #6a917deb
+# %% ../../nbs/method/29_search.ipynb #c3d9cee3
 @dataclass(frozen=True)
 class _Field:
     """Every candidate, trained, with its scores on rows that it never saw."""
@@ -77,7 +78,9 @@ def _cross_fit(
     models: list[list[Any]] = [[] for _ in learners]
     pieces: list[list[Tensor]] = [[] for _ in learners]
     tables = {}
-    for training, held in tqdm(folds, "folds", disable=not (progress and cross_fit), leave=False):
+    for training, held in tqdm(
+        folds, "folds", disable=_no_bar(progress and cross_fit), leave=False
+    ):
         lesson, unseen = method._lesson(rows[training], generator), rows[held]
         for k, learner in enumerate(learners):
             models[k].append(learner.fit(lesson, generator))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Augment', 'Schedule', 'batches', 'train']
 
-# %% ../../nbs/method/24_trainer.ipynb #ca1d9dc8
+# %% ../../nbs/method/24_trainer.ipynb #59573298
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +20,7 @@ from .checkpoint import load_checkpoint, save_checkpoint
 from .loss import Criterion, Objective, _Offset
 from .models import _Model
 from .weights import Rows
+from ..progress import _no_bar
 
 # %% ../../nbs/method/24_trainer.ipynb #6fb2094b
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def batches(
                 pieces = torch.randperm(len(cell), generator=generator).tensor_split(whole)
             yield pieces[step % whole], torch.ones(len(pieces[step % whole]))
 
-# %% ../../nbs/method/24_trainer.ipynb #1b09a198
+# %% ../../nbs/method/24_trainer.ipynb #ab3e3565
 Augment = Callable[[Tensor, torch.Generator], Tensor]
 
 
@@ -99,7 +100,7 @@ def train(
         desc=progress,
         total=schedule.epochs * steps,
         initial=done * steps,
-        disable=not progress,
+        disable=_no_bar(progress),
         leave=False,
     )
     with bar, torch.enable_grad(), torch.random.fork_rng([device] if on_gpu else []):

@@ -86,7 +86,7 @@ def _audit(n: int = 1_000_000, sites: int = 30) -> pd.DataFrame:
         records, columns=["rows", "sites", "classes", "visits", "verdict", "seconds"]
     )
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #19bba158
+# %% ../../nbs/paper/57_benchmarks.ipynb #d3d96f8e
 def _timed_command(*arguments: str) -> dict[str, float]:
     """The time and the peak memory of `wmmd ARGUMENTS`, in a process of its own. Linux only."""
     # A child's own high-water mark, unlike its rusage, does not inherit ours.
@@ -143,6 +143,31 @@ def _table(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> pd.DataFrame:
     return pd.DataFrame(records).assign(ratio=lambda table: table["seconds"] / table["seconds"][0])
 
 
+def _wide(rows: int = 500, widths: tuple[int, ...] = (5000, 20_000)) -> pd.DataFrame:
+    """`wmmd fit` and `wmmd predict` on a CSV like one of gene expression."""
+    rng, records = np.random.default_rng(0), []
+    mmd2(torch.ones(2), [0, 1], sigma=1)  # compile
+    for width in widths:
+        y = rng.random(rows) < 0.4
+        batch = np.where(rng.random(rows) < 0.8, y, ~y)
+        effects = rng.normal(0, 0.5, (2, width)) * (rng.random((2, width)) < 0.05)
+        genes = pd.DataFrame(rng.normal(8 + np.c_[y, batch] @ effects).round(3)).add_prefix("gene")
+        with tempfile.TemporaryDirectory() as folder:
+            table, model = f"{folder}/t.csv", f"{folder}/m"
+            genes.assign(y=y, batch=batch).to_csv(table, index=False)
+            for command in (
+                ("fit", table, "--label", "y", "--aux", "batch", "--out", model),
+                ("predict", model, table, "--out", f"{folder}/p.csv"),
+            ):
+                records.append(
+                    {"command": command[0], "columns": width, **_timed_command(*command)}
+                )
+    found = pd.DataFrame(records)
+    return found.assign(
+        ratio=found["seconds"] / found.groupby("command")["seconds"].transform("first")
+    )
+
+
 def _workers() -> pd.DataFrame:
     """One sweep with one single-thread worker, and with two. Starting the workers is included."""
     from wmmd.paper.experiment import gather
@@ -161,7 +186,7 @@ def _workers() -> pd.DataFrame:
         {"workers": [1, 2], "seconds": seconds, "speed_up": seconds[0] / np.array(seconds)}
     )
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #266b51a2
+# %% ../../nbs/paper/57_benchmarks.ipynb #74ebbedb
 def hardware() -> str:
     """The processor or card, and the version of torch."""
     name = platform.processor() or platform.machine()
@@ -178,6 +203,7 @@ def run_benchmark(name: str, folder: Path, *, data: Path | None = None) -> str:
         "test": _test,
         "audit": _audit,
         "table": _table,
+        "wide": _wide,
         "adult": lambda: _adult(data),
         "workers": _workers,
     }

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from wmmd.data import images
+from wmmd.data import images, tables
 from wmmd.data.folders import _folder_table
 from wmmd.data.tables import find_column, read_table
 from wmmd.data.values import decimal_mark, labels, numbers
@@ -23,7 +24,7 @@ LABELS = ["NA", "007", "Zürich", "a, b", 'say "hi"', "x;y", "<b>", "=1+1", "Non
         min_size=1,
         max_size=12,
     ),
-    form=st.sampled_from(["csv", "csv", "csv", "xlsx", "parquet"]),
+    form=st.sampled_from(["csv", "csv", "csv.gz", "xlsx", "parquet", "jsonl"]),
     delimiter=st.sampled_from(",;\t|"),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     newline=st.sampled_from(["\n", "\r\n"]),
@@ -45,8 +46,11 @@ def test_tables_read_back(
     for name, dose in zip(names, doses, strict=True):
         lines += [[f" {name} " if padded else name, written(dose)], *[["", ""]] * blanks]
     lines = [["Export of 3 May"], []] * title + lines
+    frame = pd.DataFrame({header("Kind"): names, header("Dose"): doses})
     if form == "parquet":
-        pd.DataFrame({header("Kind"): names, header("Dose"): doses}).to_parquet(path)
+        frame.to_parquet(path)
+    elif form == "jsonl":
+        frame.to_json(path, orient="records", lines=True)
     elif form == "xlsx":
         import openpyxl
 
@@ -59,7 +63,8 @@ def test_tables_read_back(
     else:
         text = io.StringIO()
         csv.writer(text, delimiter=delimiter, lineterminator=newline).writerows(lines)
-        path.write_bytes(text.getvalue().encode(encoding))
+        data = text.getvalue().encode(encoding)
+        path.write_bytes(gzip.compress(data) if form == "csv.gz" else data)
 
     table = read_table(path, ["kind"])
     assert labels(table[find_column(table, "kind")]).tolist() == names
@@ -77,6 +82,9 @@ def test_tables_read_back(
         (b"a,b\n1,2\n3,4,5\n6,7\n", "row 3 .* has 3 cells"),
         (b'a,b\n1,"2\n3,4\n', "cannot read the table"),
         (b"PK\3\4 not a workbook", "cannot read the table"),
+        (gzip.compress(b"a,b\n" + b"1,2\n" * 99)[:-9], "gzip file .* cut short"),
+        (b'{"a": 1}\n{"a": \n', "line 2"),
+        (b"\xfd7zXZ\0", "compressed with xz"),
         (b"PAR1 cut short", "cannot read the table"),
         (b"\x80\x04\x95\0\0\0 a pickle", "is not text"),
     ],
@@ -85,6 +93,38 @@ def test_bad_tables_are_refused(tmp_path, content, message):
     (tmp_path / "t.csv").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_table(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl"])
+def test_vectors_are_features_and_other_lists_are_named(tmp_path, form):
+    frame = pd.DataFrame({"y": [0, 1], "e": [[0.5, 1.5], [2.5, 3.5]], "tags": [["a"], ["b", "c"]]})
+    path = tmp_path / f"t.{form}"
+    frame.to_parquet(path) if form == "parquet" else frame.to_json(
+        path, orient="records", lines=True
+    )
+    with pytest.warns(UserWarning, match="'tags'"):
+        table = read_table(path)
+    assert (table.pop("tags") == "").all()
+    assert table.to_dict("list") == {
+        "y": ["0", "1"],
+        "e[0]": ["0.5", "2.5"],
+        "e[1]": ["1.5", "3.5"],
+    }
+    with pytest.raises(ValueError, match="'tags'"):
+        read_table(path, ["tags"])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("line", [b"1,2\n", b"1,2\r", b'"a\nb",2\r\n', b'{"a": "\\""}\n'])
+def test_too_many_rows_are_refused_before_any_is_decoded(tmp_path, monkeypatch, pack, line):
+    monkeypatch.setattr(tables, "MAX_ROWS", 100)
+    header = b"" if line.startswith(b"{") else b"y,x\n"
+    (tmp_path / "t").write_bytes(pack(header + line * 100))
+    assert len(read_table(tmp_path / "t")) == 100
+    monkeypatch.delattr(tables, "_decoded")
+    (tmp_path / "t").write_bytes(pack(header + line * 102))
+    with pytest.raises(ValueError, match="over the limit of 100 rows"):
+        read_table(tmp_path / "t")
 
 
 GREY = np.arange(0, 256, 2, dtype=np.uint8).reshape(8, 16)

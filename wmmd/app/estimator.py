@@ -191,7 +191,7 @@ class _Predictor:
         readout = Readout(tensors.get("readout/mix", same), tensors.get("readout/bias", 0 * shift))
         return cls(scores, readout, shift)
 
-# %% ../../nbs/app/41_estimator.ipynb #019f4f7c
+# %% ../../nbs/app/41_estimator.ipynb #74687aa8
 class InvariantClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that does not lean on the shortcut named by `aux`.
 
@@ -222,6 +222,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
     featuriser_ : what turns the inputs into features.
     """
 
+    featuriser_: _Featuriser
     __metadata_request__fit = {"aux": True}  # an estimator that needs aux always asks for it
 
     def __init__(

@@ -110,7 +110,7 @@ def _delimited(text: str, path: Path, wanted: set[str]) -> tuple[list[pa.Array],
             ) from error
     return columns, delimiter
 
-# %% ../../nbs/data/30b_delimited.ipynb #ad35ed38
+# %% ../../nbs/data/30b_delimited.ipynb #59f573e9
 def _row_counts(file: BinaryIO, quoted: bool = True) -> Iterator[int]:
     """The rows that have ended so far, after each megabyte of text in any of our encodings."""
     rows, inside, after_break = 0, False, True
@@ -121,5 +121,5 @@ def _row_counts(file: BinaryIO, quoted: bool = True) -> Iterator[int]:
         if quoted and (inside or b'"' in block):
             in_quotes = np.logical_xor.accumulate(byte == ord('"')) ^ inside
             ends, inside = ends & ~in_quotes, in_quotes[-1]
-        rows, after_break = rows + np.count_nonzero(ends), breaks[-1]
-        yield int(rows)
+        rows, after_break = rows + int(np.count_nonzero(ends)), breaks[-1]
+        yield rows

@@ -66,7 +66,7 @@ def _in_categories(column: Column, cells: _Cells, index: pd.Index) -> tuple[list
         said.append(_counted(is_new, what, index, names[cells.values[is_new.argmax()]]))
     return said, max(0, gap.mean() - usual_gaps) + max(0, is_new.mean() - usual_new)
 
-# %% ../../nbs/data/31c_mismatches.ipynb #63efbae4
+# %% ../../nbs/data/31c_mismatches.ipynb #d7fadfb5
 _SHRUNK = 10
 
 
@@ -88,14 +88,8 @@ def _out_of_range(
         example = float(values[outside.argmax()])
         said.append(_counted(outside, f"are outside {span}", index, example))
     if far.any():
-        said.append(
-            _counted(
-                far,
-                f"are {'' if reach == 0 else 'far '}outside {span}",
-                index,
-                float(values[far.argmax()]),
-            )
-        )
+        how = "far outside" if reach else "outside"
+        said.append(_counted(far, f"are {how} {span}", index, float(values[far.argmax()])))
     return said, max(0, far.mean() - usual)
 
 # %% ../../nbs/data/31c_mismatches.ipynb #c47a2c27

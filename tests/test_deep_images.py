@@ -1,0 +1,109 @@
+"""One value is one grey, whatever else is in its picture and however the file stores it."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import wmmd
+from wmmd.data.backbones import load_backbone
+from wmmd.data.features import image_features
+from wmmd.data.images import read_image
+
+TWELVE_BITS = np.linspace(0, 4095, 96).astype(np.uint16).reshape(8, 12)
+COLOUR = np.dstack([TWELVE_BITS, TWELVE_BITS[::-1], TWELVE_BITS[:, ::-1]])
+OPAQUE = np.full_like(TWELVE_BITS, 65535)
+
+
+def png(pixels):
+    """A 16-bit PNG, which Pillow can't write in colour. Each row is stored less the one above."""
+
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    height, width, bands = pixels.shape
+    rows = pixels.astype(">u2").reshape(height, -1).view(np.uint8)
+    filtered = np.insert(np.diff(rows, axis=0, prepend=0 * rows[:1]), 0, 2, axis=1)
+    header = struct.pack(">IIBBBBB", width, height, 16, {2: 4, 3: 2, 4: 6}[bands], 0, 0, 0)
+    chunks = (b"IHDR", header), (b"IDAT", zlib.compress(filtered.tobytes())), (b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in chunks)
+
+
+def tiff(pixels, order="<", photometric=2, deflate=False):
+    height, width, bands = np.atleast_3d(pixels).shape
+    data = pixels.astype(order + "u2").tobytes()
+    data = zlib.compress(data) if deflate else data
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: photometric}
+    tags |= {273: 8 + 2 + 9 * 12 + 4, 277: bands, 278: height, 279: len(data)}
+    entries = [struct.pack(order + "HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items()]
+    start = (b"II" if order == "<" else b"MM") + struct.pack(order + "HIH", 42, 8, len(tags))
+    return start + b"".join(entries) + bytes(4) + data
+
+
+FILES = {
+    "RGB PNG": (png(COLOUR), COLOUR),
+    "RGBA PNG": (png(np.dstack([COLOUR, OPAQUE])), COLOUR),
+    "grey and alpha PNG": (png(np.dstack([TWELVE_BITS, OPAQUE])), TWELVE_BITS),
+    "RGB TIFF": (tiff(COLOUR), COLOUR),
+    "big-endian RGB TIFF": (tiff(COLOUR, ">"), COLOUR),
+    "deflated RGB TIFF": (tiff(COLOUR, deflate=True), COLOUR),
+    "deflated big-endian RGB TIFF": (tiff(COLOUR, ">", deflate=True), COLOUR),
+    "big-endian grey TIFF": (tiff(TWELVE_BITS, ">", 1), TWELVE_BITS),
+    "WhiteIsZero in 12 bits": (tiff(4095 - TWELVE_BITS, photometric=0), TWELVE_BITS),
+    "WhiteIsZero in 16 bits": (tiff(65535 - 16 * TWELVE_BITS, photometric=0), TWELVE_BITS),
+}
+
+
+@pytest.mark.parametrize("data, seen", FILES.values(), ids=FILES)
+def test_deep_files_look_as_they_should(tmp_path, data, seen):
+    (tmp_path / "scan").write_bytes(data)
+    found = np.asarray(read_image(tmp_path / "scan"))
+    assert np.abs(found - np.atleast_3d(seen) / 4095 * 255).max() <= 1
+
+
+def test_deep_colour_that_cannot_be_read_is_named(tmp_path):
+    (tmp_path / "ink.tif").write_bytes(tiff(np.dstack([COLOUR, OPAQUE]), photometric=5))
+    with pytest.raises(ValueError, match="ink.tif: 16-bit colour is read only as"):
+        read_image(tmp_path / "ink.tif")
+
+
+def scan(path, level, brightest):
+    pixels = np.full((8, 8), level, np.uint16)
+    pixels[0, 0] = brightest
+    Image.fromarray(pixels).save(path)
+    return path
+
+
+class Corner(nn.Module):
+    """Sees only the pixel that is farthest from the brightest."""
+
+    def forward(self, pixels):
+        return pixels[:, :, -1, -1]
+
+
+def test_one_scale_is_learnt_and_stored(tmp_path, brief):
+    y, aux = np.arange(80) % 2, np.arange(80) // 2 % 2
+    files = [scan(tmp_path / f"{k}.png", 300 + 700 * y[k], 1000 + 3000 * aux[k]) for k in range(80)]
+    model = wmmd.InvariantClassifier("plain", encoder=Corner(), image_size=8).fit(files, y, aux)
+    model.save(tmp_path / "model")
+    loaded = wmmd.load(tmp_path / "model", encoder=Corner())
+    expected = model.predict_proba(files[1:2])
+    for brightest in (1000, 2000, 4095):
+        found = loaded.predict_proba([scan(tmp_path / "new.png", 1000, brightest)])
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+    with pytest.raises(ValueError, match="clipped on the scale of 0 to 4095.*new.png"):
+        loaded.predict([scan(tmp_path / "new.png", 16000, 64000)])
+
+
+def test_the_cache_keeps_scales_apart(tmp_path):
+    backbone, files = load_backbone("resnet18.a1_in1k", 32), [scan(tmp_path / "a.png", 900, 1000)]
+    dark = image_features(files, backbone, tmp_path / "one", scale=(0, 4095))
+    bright = image_features(files, backbone, tmp_path / "one", scale=(0, 1023))
+    assert not torch.allclose(dark, bright)
+    assert torch.equal(bright, image_features(files, backbone, tmp_path / "two"))

@@ -1,0 +1,59 @@
+import hashlib
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from wmmd.data.backbones import load_backbone
+from wmmd.data.features import image_features
+
+
+@pytest.fixture(scope="module")
+def backbone():
+    return load_backbone("resnet18.a1_in1k", 32)
+
+
+@pytest.fixture
+def files(tmp_path):
+    for colour in ("red", "blue"):
+        Image.new("RGB", (32, 32), colour).save(tmp_path / f"{colour}.png")
+    return sorted(tmp_path.glob("*.png"))
+
+
+def execute(folder, statement, *values):
+    with closing(sqlite3.connect(folder / "features.sqlite")) as database, database:
+        return database.execute(statement, values).fetchall()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda mine, other: mine[:100] + bytes([mine[100] ^ 1]) + mine[101:],
+        lambda mine, other: mine[:-4],
+        lambda mine, other: other,
+        lambda mine, other: None,
+    ],
+    ids=["one bit", "cut short", "another image's", "gone"],
+)
+def test_a_damaged_vector_is_computed_again(tmp_path, files, backbone, damage, caplog):
+    expected = image_features(files, backbone, tmp_path)
+    (mine,), (other,) = execute(tmp_path, "SELECT vector FROM features ORDER BY rowid")
+    execute(tmp_path, "UPDATE features SET vector = ? WHERE rowid = 1", damage(mine, other))
+    for _ in range(2):
+        torch.testing.assert_close(image_features(files, backbone, tmp_path), expected)
+    assert caplog.text.count("1 cached vectors are damaged") == 1
+
+
+def test_a_cache_of_version_1_opens_whole(tmp_path, files, backbone):
+    columns = "backbone TEXT, image BLOB, vector BLOB, PRIMARY KEY (backbone, image)"
+    execute(tmp_path, f"CREATE TABLE features ({columns})")
+    execute(tmp_path, "PRAGMA user_version = 1")
+    stored = np.arange(1024, dtype="<f4").reshape(2, 512)
+    for file, vector in zip(files, stored, strict=True):
+        row = backbone.fingerprint, hashlib.sha256(file.read_bytes()).digest(), vector.tobytes()
+        execute(tmp_path, "INSERT INTO features VALUES (?, ?, ?)", *row)
+    np.testing.assert_array_equal(image_features(files, backbone, tmp_path), stored)
+    assert execute(tmp_path, "PRAGMA user_version") == [(2,)]

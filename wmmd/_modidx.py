@@ -447,6 +447,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'wmmd.data.numerals._bare': ('data/numerals.html#_bare', 'wmmd/data/numerals.py'),
                                     'wmmd.data.numerals._error_at': ('data/numerals.html#_error_at', 'wmmd/data/numerals.py'),
                                     'wmmd.data.numerals._form': ('data/numerals.html#_form', 'wmmd/data/numerals.py'),
+                                    'wmmd.data.numerals._has_decimal_point': ( 'data/numerals.html#_has_decimal_point',
+                                                                               'wmmd/data/numerals.py'),
                                     'wmmd.data.numerals._marks': ('data/numerals.html#_marks', 'wmmd/data/numerals.py'),
                                     'wmmd.data.numerals._matches': ('data/numerals.html#_matches', 'wmmd/data/numerals.py'),
                                     'wmmd.data.numerals._plain_numbers': ('data/numerals.html#_plain_numbers', 'wmmd/data/numerals.py'),

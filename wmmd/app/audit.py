@@ -138,7 +138,7 @@ class Audit:
     def _repr_html_(self) -> str:
         return _card(self)
 
-# %% ../../nbs/app/43_audit.ipynb #91257a74
+# %% ../../nbs/app/43_audit.ipynb #fe68ef0d
 _Names = tuple[list[str], list[str]]  # of the classes, and of the groups
 
 
@@ -163,7 +163,7 @@ def _worst_group(
 
 def _smaller_and_worse(cells: pd.DataFrame, worst: float, roles: _Roles) -> str:
     """A cell too small to be named the worst is still mentioned, if its whole interval is lower."""
-    if not cells["accuracy_high"].min() < worst:
+    if not cells["accuracy_high"].min() < worst - 1e-9:  # an interval's end of 1 can round down
         return ""
     cell = cells.loc[cells["accuracy_high"].idxmin()]
     return (

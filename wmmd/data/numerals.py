@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from .spellings import _NO_NUMBER
 
-# %% ../../nbs/data/30d_numerals.ipynb #eefd22a3
+# %% ../../nbs/data/30d_numerals.ipynb #f97c3f32
 # A decimal mark, or a function that picks one from the two readings of the doubtful cells.
 _Decimal = str | None | Callable[[dict[str, np.ndarray]], str | None]
 _USUAL_GAPS = pa.array(["", "NA"], pa.large_string())
@@ -35,16 +35,27 @@ def _matches(text: pa.Array, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
 
 
+def _has_decimal_point(text: pa.Array, values: np.ndarray, decimal: _Decimal) -> bool:
+    """Whether any point in these plain numbers is sure to be the decimal mark."""
+    if decimal == "." or ((values != 0) & (abs(values) < 1)).any():
+        return True
+    point = np.asarray(pc.find_substring(text, "."))
+    places, doubtful = (
+        (np.asarray(pc.binary_length(text)) - point - 1)[point >= 0],
+        values[point >= 0],
+    )
+    if not len(doubtful) or (places != 3).any() or (abs(doubtful) >= 1000).any():
+        return True
+    return callable(decimal) and decimal({".": doubtful, ",": 1000 * doubtful}) == "."
+
+
 def _plain_numbers(text: pa.Array, decimal: _Decimal) -> np.ndarray | None:
     """The numbers, if they are plain ones with a point that can't be a thousands mark."""
     for gaps in (None, _USUAL_GAPS):
         with suppress(pa.ArrowInvalid):
             text = text if gaps is None else pc.if_else(pc.is_in(text, gaps), None, text)
             values = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            if decimal == "." or ((values != 0) & (abs(values) < 1)).any():
-                return values
-            grouped = _matches(text, r"^[+-]?[1-9]\d{0,2}\.\d{3}$").sum()
-            return None if 0 < grouped == _matches(text, r"\.").sum() else values
+            return values if _has_decimal_point(text, values, decimal) else None
     return None
 
 # %% ../../nbs/data/30d_numerals.ipynb #3e4309f6

@@ -85,6 +85,7 @@ def test_tables_read_back(
         (gzip.compress(b"a,b\n" + b"1,2\n" * 99)[:-9], "gzip file .* cut short"),
         (b'{"a": 1}\n{"a": \n', "line 2"),
         (b"\xfd7zXZ\0", "compressed with xz"),
+        (b"a,b\n" + b"1,2\n" * 99 + b"3,\0x\n\n", "is not text"),
         (b"PAR1 cut short", "cannot read the table"),
         (b"\x80\x04\x95\0\0\0 a pickle", "is not text"),
     ],

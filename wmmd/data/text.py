@@ -12,13 +12,14 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-# %% ../../nbs/data/30_text.ipynb #71f0a4ef
+# %% ../../nbs/data/30_text.ipynb #5709f54a
 _TRUST = {"utf_16": 0, "utf_8": 1, "cp1252": 2}
-_UNMARKED = ["utf_16_le", "utf_16_be"]  # nearly any bytes decode so, but real text has zero bytes
+_UNMARKED = ["utf_16_le", "utf_16_be"]
+_FEWEST_ZEROS = 0.02  # nearly any bytes decode as UTF-16, but real text is full of zero bytes
 
 
 def _decoded(data: bytes, path: Path) -> str:
-    allowed = [*_TRUST, *(_UNMARKED if 0 in data else [])]
+    allowed = [*_TRUST, *(_UNMARKED if data.count(0) > _FEWEST_ZEROS * len(data) else [])]
     readings = from_bytes(
         data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False
     )

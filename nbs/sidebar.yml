@@ -9,6 +9,7 @@ website:
       - 01a_together.ipynb
       - 02_jobs.ipynb
       - 03_progress.ipynb
+      - 04_spellings.ipynb
       - { section: The kernel, contents: "kernel/*" }
       - { section: The method, contents: "method/*" }
       - { section: Data, contents: "data/*" }

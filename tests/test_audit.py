@@ -214,11 +214,13 @@ def test_thirty_numbered_sites_stay_sites(rng):
     assert found.cells["aux"][:30].tolist() == [str(k) for k in range(30)]
 
 
-def test_a_censored_age_is_named(cli, rng):
+def test_a_censored_age_is_a_number_and_a_word_is_named(cli, rng):
     table = study(rng, [500]).assign(age=rng.integers(18, 95, 500))
     table.assign(age=table["age"].astype(str).mask(table["age"] > 89, ">89")).to_csv("t.csv")
     arguments = "audit", "t.csv", "--label", "y", "--aux", "age", "--score", "score"
-    assert "'>89' is not a number" in cli(*arguments, status=1)
+    assert "was cut into bins: 18 to 37, 38 to 57, 58 to 77, 78 to 89.5" in cli(*arguments)
+    table.assign(age=table["age"].astype(str).mask(table["age"] > 89, "old")).to_csv("t.csv")
+    assert "'old' is not a number" in cli(*arguments, status=1)
 
 
 @pytest.mark.parametrize(

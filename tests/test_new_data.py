@@ -6,6 +6,10 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import wmmd
 
@@ -131,3 +135,16 @@ def test_an_array_is_held_to_its_range_too(X, patients, tmp_path):
     wmmd.InvariantClassifier("plain").fit(array, patients.diagnosis, patients.site).save(tmp_path)
     with pytest.raises(ValueError, match="column '0': 1,000 of 1,000 rows are far outside"):
         wmmd.load(tmp_path).predict(array[:, ::-1])
+
+
+def test_a_pipeline_that_ignores_unknown_categories_is_watched(X, patients):
+    one_hot = OneHotEncoder(handle_unknown="ignore"), ["sex", "stage"]
+    steps = make_column_transformer(one_hot, remainder=StandardScaler()), LogisticRegression()
+    model = wmmd.InvariantClassifier(estimator=make_pipeline(*steps))
+    expected = model.fit(X, patients.diagnosis, patients.site).predict_proba(X)
+    respelt = X.assign(sex=X.sex.str.upper(), stage=X.stage.astype(float).astype(str))
+    np.testing.assert_array_equal(model.predict_proba(respelt), expected)
+    assert respelt.sex.str.isupper().all()
+    for column in ("sex", "stage", "cost"):
+        with pytest.raises(ValueError, match=f"column '{column}'"):
+            model.predict(X.assign(**{column: UNUSABLE[column]}))

@@ -106,6 +106,16 @@ def test_labels_and_aux_have_one_spelling(patients):
     np.testing.assert_array_equal(mixed.predict_proba(X), clean.predict_proba(X))
 
 
+@pytest.mark.filterwarnings("ignore:In aux")
+def test_the_weights_and_the_test_read_spellings_too(patients):
+    y, aux = patients.diagnosis, (patients.site == "city").astype(int)
+    mixed = aux.astype(str).mask(patients.index % 3 == 0, aux.astype(float).astype(str))
+    assert wmmd.balance_weights(y, mixed).equal(wmmd.balance_weights(y, aux))
+    assert wmmd.invariance_test(patients.marker, y, mixed) == wmmd.invariance_test(
+        patients.marker, y, aux
+    )
+
+
 def test_validation_rows_behind_a_transformer(patients):
     X, y, aux = 100 + patients[["marker", "reading"]].to_numpy(), patients.diagnosis, patients.site
     pipeline = make_pipeline(StandardScaler(), wmmd.InvariantClassifier("reweighted"))

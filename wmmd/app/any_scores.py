@@ -23,11 +23,10 @@ from .audit import Audit
 from .audit import audit as _audit_rows
 from .findings import _TOLERANCE
 from .wording import _listed, _Roles
-from ..data.spellings import _spelling, _spelt_alike
-from ..data.text import fold
 from ..method.groups import _binned, _index_clash, _natural, _unit_codes
 from ..method.many_groups import _usual_sides
 from ..method.weights import Rows, check_counts, labelled
+from ..spellings import _spelling, _spelt_alike, fold
 
 # %% ../../nbs/app/43a_any_scores.ipynb #6fa65aad
 def _class_in(name: Any, classes: list) -> int | None:

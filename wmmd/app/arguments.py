@@ -26,12 +26,11 @@ from torch import Tensor
 from ..data.featurisers import _plain
 from ..data.folders import _folder_table
 from ..data.mismatches import _bulleted, _Mismatch
-from ..data.spellings import _spelt_alike
-from ..data.text import fold
 from ..data.values import labels
 from ..method.groups import _binned, _warn_of_indexes
 from ..method.methods import METHODS, Method
 from ..method.weights import Rows, check_counts, encode, labelled
+from ..spellings import _spelt_alike, fold
 
 # %% ../../nbs/app/40a_arguments.ipynb #a1537535
 class _Part(NamedTuple):

@@ -15,7 +15,7 @@ import pandas as pd
 from ..data.columns import Column, _Cells
 from ..data.featurisers import _Sheet
 from ..data.mismatches import _bulleted
-from ..data.text import fold
+from ..spellings import fold
 
 # %% ../../nbs/app/40b_cautions.ipynb #064c4c30
 def _far_cells(columns: Sequence[Column], parts: Sequence[_Sheet]) -> list[str]:

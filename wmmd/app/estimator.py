@@ -191,7 +191,7 @@ class _Predictor:
         readout = Readout(tensors.get("readout/mix", same), tensors.get("readout/bias", 0 * shift))
         return cls(scores, readout, shift)
 
-# %% ../../nbs/app/41_estimator.ipynb #74687aa8
+# %% ../../nbs/app/41_estimator.ipynb #345a7de1
 class InvariantClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that does not lean on the shortcut named by `aux`.
 
@@ -344,7 +344,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
                 self.feature_names_in_ = np.array(names, object)
         inputs, cautions = [self._read(part.X, reset=part is parts[0]) for part in parts], []
         if len(parts) > 1:
-            has_columns = isinstance(featuriser, _Table | _Array)
+            has_columns = not isinstance(featuriser, _Encoder)
             found = featuriser.settled(inputs[:1]).mismatches(inputs[1]) if has_columns else []
             cautions = _validation_cautions(found, given_apart)
         self.featuriser_ = featuriser.settled(inputs)

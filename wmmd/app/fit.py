@@ -35,11 +35,11 @@ from ..data.images import _Reading, read_image
 from ..data.mismatches import _hold_to_training
 from ..data.sentences import DEFAULT_ENCODER
 from ..data.tables import _columns_named, find_column
-from ..data.text import fold
 from ..data.values import paths
 from ..jobs import exclusive
 from ..method.many_groups import _usual_sides
 from ..method.methods import method_named
+from ..spellings import fold
 from ..together import _together
 
 # %% ../../nbs/app/46_fit.ipynb #ede98365

@@ -20,11 +20,11 @@ from .cautions import _FEWEST_IDS, _has_id_name, _is_identifier
 from .wording import _listed
 from ..data.columns import _Cells
 from ..data.folders import _table_at
-from ..data.spellings import _Lookup
 from ..data.tables import _columns_named, find_column
 from ..data.values import _measurement, decimal_mark, labels, numbers, splits
 from ..method.groups import _MOST_LEVELS, _binned, _is_measurement
 from ..method.weights import Rows, check_counts, deal, encode, labelled, seeded
+from ..spellings import _Lookup
 
 # %% ../../nbs/app/45_inputs.ipynb #e9e3607d
 def _aux_groups(

@@ -20,8 +20,8 @@ from ..data.encoders import _Encoder
 from ..data.featurisers import _Table
 from ..data.folders import _table_at
 from ..data.tables import _columns_named, find_column, read_table
-from ..data.text import fold
 from ..data.values import decimal_mark, numbers, paths
+from ..spellings import fold
 
 if TYPE_CHECKING:
     from wmmd.app.report import Report

@@ -17,9 +17,8 @@ from torch import Tensor
 
 from .far_values import _capped, _usual_range
 from .numerals import _Decimal, _Numerals, _plain_numbers, _text
-from .spellings import _GAPS, _Lookup, _spelling
 from .tables import _finder
-from .text import fold
+from ..spellings import _GAPS, _Lookup, _spelling, fold
 
 # %% ../../nbs/data/31b_columns.ipynb #2f921633
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .text import fold
+from ..spellings import fold
 
 # %% ../../nbs/data/30b_delimited.ipynb #ea32cc6f
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 500_000

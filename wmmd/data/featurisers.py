@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/34b_featurisers.ipynb #f3a93a2c
+# %% ../../nbs/data/34b_featurisers.ipynb #56d91a6e
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,12 +19,13 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from .columns import Column, _Cells
+from .columns import MAX_CATEGORIES, Column, _Cells
 from .mismatches import _is_in_order, _likely_mark, _Mismatch, _mismatches
 from .numerals import _proven_marks
 from .records import _elements
 from .tables import _finder, _without_copies
 from .values import _MOST_CODES, _measurement
+from ..spellings import _Lookup
 
 # %% ../../nbs/data/34b_featurisers.ipynb #05ea6d0f
 _State = tuple[dict[str, Any], dict[str, Tensor]]  # entries for model.json, and tensors
@@ -194,21 +195,69 @@ class _Table:
     def state(self) -> _State:
         return {"columns": [vars(column) for column in self.columns]}, {}
 
-# %% ../../nbs/data/34b_featurisers.ipynb #ed13eaff
+# %% ../../nbs/data/34b_featurisers.ipynb #c4d42ff8
+def _is_numeric_matrix(X: Any) -> bool:
+    return isinstance(X, np.ndarray) and X.ndim == 2 and X.size > 0 and X.dtype.kind in "fiu"
+
+
+def _plain_columns(frame: pd.DataFrame) -> list:
+    """The columns of numbers or words. What to expect of dates or objects is the user's to say."""
+    plain = {
+        "string",
+        "categorical",
+        "boolean",
+        "integer",
+        "floating",
+        "mixed-integer-float",
+        "empty",
+    }
+    named_once = frame.loc[:, ~frame.columns.duplicated(keep=False)]
+    return [name for name, cells in named_once.items() if pd.api.types.infer_dtype(cells) in plain]
+
+
+def _respelt(frame: pd.DataFrame, categories: dict[Any, list]) -> pd.DataFrame:
+    frame = frame.copy(deep=False)
+    for name, known in categories.items():
+        if name in frame and len(new := frame[name][~frame[name].isin(known)].dropna().unique()):
+            lookup = _Lookup(known)
+            if same := {value: known[k] for value in new if (k := lookup(value)) >= 0}:
+                cells = frame[name].astype(object).replace(same)
+                frame[name] = cells.astype("category") if frame[name].dtype == "category" else cells
+    return frame
+
+# %% ../../nbs/data/34b_featurisers.ipynb #0ee100f0
+@dataclass(frozen=True)
 class _AsGiven:
     """Whatever a scikit-learn estimator takes."""
+
+    watcher: _Table | _Array | None = None
+    categories: dict[Any, list] = field(default_factory=dict, repr=False)
 
     def read(self, X: Any, validate: Callable[..., Any]) -> Any:
         if sparse.issparse(X):
             X = X.tocsr()
         elif not isinstance(X, pd.DataFrame | pd.Series | list):
             X = np.asarray(_plain(X))
-        return validate(X, skip_check_array=True) if getattr(X, "ndim", 2) == 2 else X
+        X = validate(X, skip_check_array=True) if getattr(X, "ndim", 2) == 2 else X
+        return _respelt(X, self.categories) if isinstance(X, pd.DataFrame) else X
 
     def settled(self, parts: Sequence[Any]) -> Self:
-        return self
+        X = _stacked(parts)
+        if _is_numeric_matrix(X):
+            return replace(self, watcher=_Array().settled([X]))
+        if not (isinstance(X, pd.DataFrame) and len(names := _plain_columns(X))):
+            return self
+        words = {name: X[name].dropna().unique() for name in names if X[name].dtype.kind == "O"}
+        categories = {name: list(v) for name, v in words.items() if len(v) <= MAX_CATEGORIES}
+        return replace(self, watcher=_Table.learn(X[names]), categories=categories)
 
     def mismatches(self, inputs: Any) -> list[_Mismatch]:
+        if isinstance(self.watcher, _Table) and isinstance(inputs, pd.DataFrame):
+            watched = {column.name for column in self.watcher.columns}
+            names = [name for name in inputs if str(name) in watched]
+            return self.watcher.mismatches(self.watcher.read(inputs[names]))
+        if isinstance(self.watcher, _Array) and _is_numeric_matrix(inputs):
+            return self.watcher.mismatches(inputs)
         return []
 
     def __call__(self, inputs: Any) -> Any:

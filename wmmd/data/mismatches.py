@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from .columns import MAX_CATEGORIES, Column, _Cells
-from .spellings import _roughly
+from ..spellings import _roughly
 
 # %% ../../nbs/data/31c_mismatches.ipynb #ede58c31
 _ENOUGH_ROWS = 10  # in fewer, "most of the column" can be one odd patient

@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .spellings import _NO_NUMBER
+from ..spellings import _NO_NUMBER
 
 # %% ../../nbs/data/30d_numerals.ipynb #f97c3f32
 # A decimal mark, or a function that picks one from the two readings of the doubtful cells.

@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from .delimited import _SAMPLE_ROWS, _columns, _header_row
-from .text import fold
+from ..spellings import fold
 
 # %% ../../nbs/data/30c_records.ipynb #595988f7
 def _elements(name: str, vectors: pa.Array) -> dict[str, pa.Array]:

@@ -25,9 +25,9 @@ import pyarrow.parquet
 
 from .delimited import _delimited, _row_counts
 from .records import _json_lines, _parquet, _workbook
-from .spellings import _Lookup, _spelling
 from .text import _decoded, fold
 from ..files import atomic
+from ..spellings import _Lookup, _spelling
 
 # %% ../../nbs/data/31_tables.ipynb #b4cea65c
 MAX_ROWS, MAX_BYTES = 20_000_000, 8 * 2**30

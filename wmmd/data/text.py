@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['read_text', 'fold']
 
-# %% ../../nbs/data/30_text.ipynb #983f4b9b
+# %% ../../nbs/data/30_text.ipynb #a36514ea
 import math
-import unicodedata
 from pathlib import Path
 
 from charset_normalizer import from_bytes
+
+from ..spellings import fold
+
+_all_ = [fold]  # a released name of this module
 
 # %% ../../nbs/data/30_text.ipynb #5709f54a
 _TRUST = {"utf_16": 0, "utf_8": 1, "cp1252": 2}
@@ -32,9 +35,3 @@ def _decoded(data: bytes, path: Path) -> str:
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, UTF-16 or Windows-1252."""
     return _decoded(path.read_bytes(), path)
-
-# %% ../../nbs/data/30_text.ipynb #a543f3f6
-def fold(text: object) -> str:
-    """The form in which two spellings of one name are equal."""
-    visible = unicodedata.normalize("NFKC", str(text)).replace("\u200b", "").replace("\ufeff", "")
-    return " ".join(visible.casefold().split())

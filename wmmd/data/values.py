@@ -22,8 +22,7 @@ from wmmd.data.numerals import (
     _proven_marks,
     _text,
 )
-from .spellings import _GAPS, _NOT_THERE, _merged
-from .text import fold
+from ..spellings import _GAPS, _NOT_THERE, _merged, fold
 
 # %% ../../nbs/data/31a_values.ipynb #0f21941c
 def decimal_mark(table: pd.DataFrame) -> str | None:

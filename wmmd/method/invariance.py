@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InvarianceResult', 'permutation_test', 'invariance_test']
 
-# %% ../../nbs/method/26_invariance.ipynb #3e1d5a9f
+# %% ../../nbs/method/26_invariance.ipynb #9d04bcf6
 import math
 import warnings
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from .evidence import _TIE, _pvalues, _Statistics, _statistics
 from .groups import _binned, _unit_codes, _warn_of_indexes
 from .selection import LEVEL
 from .weights import Rows, labelled, seeded
+from ..spellings import _spelt_alike
 
 # %% ../../nbs/method/26_invariance.ipynb #b282f52a
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def permutation_test(
     """Test `rows.x`, shaped (n, d), overall. Beyond `max_rows`, the largest cells are thinned."""
     return _overall(_statistics(rows, unit, generator, permutations, max_rows, all_views=False))
 
-# %% ../../nbs/method/26_invariance.ipynb #7ec0161f
+# %% ../../nbs/method/26_invariance.ipynb #f59e4f74
 _MOST_PIECES = 10_000  # a cell's share of these shows any leak that matters
 
 
@@ -96,11 +97,11 @@ def invariance_test(
         raise ValueError("z has NaN or infinite values")
     if permutations < 1:
         raise ValueError(f"permutations must be at least 1, not {permutations}")
-    aux, notes = _binned(aux, bins)
-    rows, _, _ = labelled(z.reshape(len(z), -1), y, aux)
+    aux, notes = _binned(_spelt_alike(aux, "aux"), bins)
+    rows, _, _ = labelled(z.reshape(len(z), -1), _spelt_alike(y, "y"), aux)
     if missing := int((rows.aux < 0).sum()):
         notes.append(f"aux is missing in {missing} rows, which the test leaves out")
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    unit = _unit_codes(units, len(rows))
+    unit = _unit_codes(_spelt_alike(units, "units"), len(rows))
     return _anywhere(_statistics(rows, unit, seeded(random_state), permutations, _MOST_PIECES))

@@ -6,7 +6,7 @@
 __all__ = ['SMALL_CELL', 'MAX_CELLS', 'encode', 'Rows', 'seeded', 'deal', 'check_overlap', 'labelled', 'check_counts',
            'balance_weights']
 
-# %% ../../nbs/method/20_weights.ipynb #59dffba1
+# %% ../../nbs/method/20_weights.ipynb #3eab7739
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,8 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+
+from ..spellings import _spelt_alike
 
 # %% ../../nbs/method/20_weights.ipynb #0fb042c6
 def encode(name: str, values: Any) -> tuple[Tensor, list]:
@@ -180,10 +182,10 @@ def check_counts(rows: Rows, classes: Sequence) -> None:
             " merge the values into a few bins"
         )
 
-# %% ../../nbs/method/20_weights.ipynb #70294749
+# %% ../../nbs/method/20_weights.ipynb #97a370b8
 def balance_weights(y: Any, aux: Any) -> Tensor:
     """P(y) P(aux) / P(y, aux) for each row: float32 weights with mean 1, on the device of `y`."""
-    rows, classes, groups = labelled(None, y, aux)
+    rows, classes, groups = labelled(None, _spelt_alike(y, "y"), _spelt_alike(aux, "aux"))
     if (rows.aux < 0).any():
         raise ValueError(
             f"aux is missing in {int((rows.aux < 0).sum())} rows, which have no weight"

@@ -82,7 +82,7 @@ def test_tables_read_back(
         (b"a,b\n1,2\n3,4,5\n6,7\n", "row 3 .* has 3 cells"),
         (b'a,b\n1,"2\n3,4\n', "cannot read the table"),
         (b"PK\3\4 not a workbook", "cannot read the table"),
-        (gzip.compress(b"a,b\n" + b"1,2\n" * 99)[:-9], "gzip file .* cut short"),
+        (gzip.compress(b"a,b\n" + b"1,2\n" * 99, mtime=0)[:-9], "gzip file .* cut short"),
         (b'{"a": 1}\n{"a": \n', "line 2"),
         (b"\xfd7zXZ\0", "compressed with xz"),
         (b"a,b\n" + b"1,2\n" * 99 + b"3,\0x\n\n", "is not text"),

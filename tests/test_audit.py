@@ -183,6 +183,13 @@ def test_a_handful_of_rows_decide_neither_curve_nor_worst_group(rng):
     assert "A smaller group does worse" in wrong.as_json()["worst_group_rests_on"]
 
 
+def test_a_perfect_small_group_does_no_worse(rng):
+    table = study(rng, [200, *range(8, 40, 2)])
+    found = wmmd.audit(table["score"] + 10 * (2 * table["y"] - 1), table["y"], table["site"])
+    assert (found.cells["accuracy_high"] == 1).all()
+    assert "does worse" not in found.as_json()["worst_group_rests_on"]
+
+
 @pytest.mark.parametrize(
     "ages", [lambda rng: rng.integers(18, 90, 2000), lambda rng: rng.uniform(18, 90, 2000)]
 )

@@ -100,9 +100,10 @@ def test_bad_tables_are_refused(tmp_path, content, message):
 def test_vectors_are_features_and_other_lists_are_named(tmp_path, form):
     frame = pd.DataFrame({"y": [0, 1], "e": [[0.5, 1.5], [2.5, 3.5]], "tags": [["a"], ["b", "c"]]})
     path = tmp_path / f"t.{form}"
-    frame.to_parquet(path) if form == "parquet" else frame.to_json(
-        path, orient="records", lines=True
-    )
+    if form == "parquet":
+        frame.to_parquet(path)
+    else:
+        frame.to_json(path, orient="records", lines=True)
     with pytest.warns(UserWarning, match="'tags'"):
         table = read_table(path)
     assert (table.pop("tags") == "").all()

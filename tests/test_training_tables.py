@@ -1,7 +1,5 @@
 """What a training table can hide: sentinels, identifiers, copies of the label and spellings."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -89,7 +87,7 @@ def test_one_class_against_the_rest(fit, patients, tmp_path):
     model, _ = fit(patients.assign(diagnosis=three), "--positive", "ILL")
     assert sorted(model.classes_) == ["ill", "not ill"]
     assert (model.predict(patients) == "ill").mean() == pytest.approx(0.4, abs=0.1)
-    assert "not ill" in json.dumps(json.loads((tmp_path / "m/metrics.json").read_text()))
+    assert "not ill" in (tmp_path / "m/metrics.json").read_text()
 
 
 def test_labels_and_aux_have_one_spelling(patients):

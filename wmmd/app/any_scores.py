@@ -172,7 +172,7 @@ def _labels(scores: Tensor, y: Any, aux: Any) -> tuple[Rows, list, list]:
     aux, groups = _in_natural_order(rows.aux, groups)
     return replace(rows, y=y, aux=aux), classes, groups
 
-# %% ../../nbs/app/43a_any_scores.ipynb #89739337
+# %% ../../nbs/app/43a_any_scores.ipynb #3eff3602
 def audit(
     scores: Any,
     y: Any,
@@ -210,7 +210,7 @@ def audit(
     values, columns = _score_table(scores)
     aux, cautions = _binned(_spelt_alike(aux, "aux"), bins)
     rows, classes, groups = _labels(values, _spelt_alike(y, "y"), aux)
-    unit = _unit_codes(_spelt_alike(units, "units"), len(rows))
+    unit = _unit_codes(units, len(rows))
 
     notes = [f"{len(rows):,} rows, taken as independent."]
     if unit is not None:

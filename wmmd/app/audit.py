@@ -31,7 +31,7 @@ from ..method.selection import LEVEL
 from ..method.shuffles import _Pieces
 from ..method.weights import SMALL_CELL, Rows
 
-# %% ../../nbs/app/43_audit.ipynb #4d63d92f
+# %% ../../nbs/app/43_audit.ipynb #5c4d2b11
 def _accuracy_intervals(right: Tensor, rows: Rows, unit: Tensor | None) -> pd.DataFrame:
     """The 95% interval of each cell's accuracy."""
     pieces = _Pieces.of(rows, unit)
@@ -48,7 +48,8 @@ def _accuracy_intervals(right: Tensor, rows: Rows, unit: Tensor | None) -> pd.Da
     z = stats.norm.isf(LEVEL / 2)
     centre = (p + z**2 / (2 * n)) / (1 + z**2 / n)
     margin = z * (p * (1 - p) / n + z**2 / (4 * n**2)).sqrt() / (1 + z**2 / n)
-    ends = {"accuracy_low": centre - margin, "accuracy_high": centre + margin}
+    high = (centre + margin).maximum(p)  # at p = 1, rounding can leave it just below
+    ends = {"accuracy_low": centre - margin, "accuracy_high": high}
     return pd.DataFrame({name: end.clamp(0, 1).numpy() for name, end in ends.items()})
 
 # %% ../../nbs/app/43_audit.ipynb #5c92b66f
@@ -138,7 +139,7 @@ class Audit:
     def _repr_html_(self) -> str:
         return _card(self)
 
-# %% ../../nbs/app/43_audit.ipynb #fe68ef0d
+# %% ../../nbs/app/43_audit.ipynb #158f4d5b
 _Names = tuple[list[str], list[str]]  # of the classes, and of the groups
 
 
@@ -163,7 +164,7 @@ def _worst_group(
 
 def _smaller_and_worse(cells: pd.DataFrame, worst: float, roles: _Roles) -> str:
     """A cell too small to be named the worst is still mentioned, if its whole interval is lower."""
-    if not cells["accuracy_high"].min() < worst - 1e-9:  # an interval's end of 1 can round down
+    if not cells["accuracy_high"].min() < worst:
         return ""
     cell = cells.loc[cells["accuracy_high"].idxmin()]
     return (

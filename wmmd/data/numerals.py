@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from ..spellings import _NO_NUMBER
 
-# %% ../../nbs/data/30d_numerals.ipynb #f97c3f32
+# %% ../../nbs/data/30d_numerals.ipynb #1050900a
 # A decimal mark, or a function that picks one from the two readings of the doubtful cells.
 _Decimal = str | None | Callable[[dict[str, np.ndarray]], str | None]
 _USUAL_GAPS = pa.array(["", "NA"], pa.large_string())
@@ -40,10 +40,8 @@ def _has_decimal_point(text: pa.Array, values: np.ndarray, decimal: _Decimal) ->
     if decimal == "." or ((values != 0) & (abs(values) < 1)).any():
         return True
     point = np.asarray(pc.find_substring(text, "."))
-    places, doubtful = (
-        (np.asarray(pc.binary_length(text)) - point - 1)[point >= 0],
-        values[point >= 0],
-    )
+    places = (np.asarray(pc.binary_length(text)) - point - 1)[point >= 0]
+    doubtful = values[point >= 0]
     if not len(doubtful) or (places != 3).any() or (abs(doubtful) >= 1000).any():
         return True
     return callable(decimal) and decimal({".": doubtful, ",": 1000 * doubtful}) == "."

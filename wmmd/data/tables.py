@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ROWS', 'MAX_BYTES', 'read_table', 'find_column', 'write_table']
 
-# %% ../../nbs/data/31_tables.ipynb #a0135622
+# %% ../../nbs/data/31_tables.ipynb #68549994
 import csv
 import difflib
 import gzip
@@ -25,9 +25,9 @@ import pyarrow.parquet
 
 from .delimited import _delimited, _row_counts
 from .records import _json_lines, _parquet, _workbook
-from .text import _decoded, fold
+from .text import _decoded
 from ..files import atomic
-from ..spellings import _Lookup, _spelling
+from ..spellings import _Lookup, _spelling, fold
 
 # %% ../../nbs/data/31_tables.ipynb #b4cea65c
 MAX_ROWS, MAX_BYTES = 20_000_000, 8 * 2**30

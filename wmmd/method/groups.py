@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/method/20a_groups.ipynb #3fa4a21f
+# %% ../../nbs/method/20a_groups.ipynb #16122a64
 import re
 import warnings
 from typing import Any
@@ -15,6 +15,7 @@ import pandas as pd
 from torch import Tensor
 
 from .weights import encode
+from ..spellings import _spelt_alike
 
 # %% ../../nbs/method/20a_groups.ipynb #f27a3581
 _MOST_LEVELS = 20
@@ -95,7 +96,7 @@ def _natural(name: Any) -> list[Any]:
     parts = re.split(r"((?:^-)?\d+(?:\.\d+)?)", str(name).casefold())
     return [float(part) if k % 2 else part for k, part in enumerate(parts)]
 
-# %% ../../nbs/method/20a_groups.ipynb #6780df9f
+# %% ../../nbs/method/20a_groups.ipynb #30e85d04
 def _index_clash(**inputs: Any) -> str | None:
     """A message, if two pandas inputs of one length have different indexes."""
     indexed = [
@@ -119,7 +120,7 @@ def _unit_codes(units: Any, rows: int) -> Tensor | None:
     """The number of each row's unit."""
     if units is None:
         return None
-    unit = encode("units", units)[0]
+    unit = encode("units", _spelt_alike(units, "units"))[0]
     if len(unit) != rows or (unit < 0).any():
         found = int((unit >= 0).sum())
         raise ValueError(f"units must have an entry for each of the {rows} rows, and has {found}")

@@ -70,7 +70,7 @@ def permutation_test(
     """Test `rows.x`, shaped (n, d), overall. Beyond `max_rows`, the largest cells are thinned."""
     return _overall(_statistics(rows, unit, generator, permutations, max_rows, all_views=False))
 
-# %% ../../nbs/method/26_invariance.ipynb #f59e4f74
+# %% ../../nbs/method/26_invariance.ipynb #47f27d1f
 _MOST_PIECES = 10_000  # a cell's share of these shows any leak that matters
 
 
@@ -103,5 +103,5 @@ def invariance_test(
         notes.append(f"aux is missing in {missing} rows, which the test leaves out")
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    unit = _unit_codes(_spelt_alike(units, "units"), len(rows))
+    unit = _unit_codes(units, len(rows))
     return _anywhere(_statistics(rows, unit, seeded(random_state), permutations, _MOST_PIECES))

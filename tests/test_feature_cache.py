@@ -47,7 +47,8 @@ def test_a_damaged_vector_is_computed_again(tmp_path, files, backbone, damage, c
     assert caplog.text.count("1 cached vectors are damaged") == 1
 
 
-def test_a_cache_of_version_1_opens_whole(tmp_path, files, backbone):
+@pytest.mark.parametrize(("mode", "version"), [("rw", 2), ("ro", 1)])
+def test_a_cache_of_version_1_opens_whole(tmp_path, files, backbone, monkeypatch, mode, version):
     columns = "backbone TEXT, image BLOB, vector BLOB, PRIMARY KEY (backbone, image)"
     execute(tmp_path, f"CREATE TABLE features ({columns})")
     execute(tmp_path, "PRAGMA user_version = 1")
@@ -55,5 +56,9 @@ def test_a_cache_of_version_1_opens_whole(tmp_path, files, backbone):
     for file, vector in zip(files, stored, strict=True):
         row = backbone.fingerprint, hashlib.sha256(file.read_bytes()).digest(), vector.tobytes()
         execute(tmp_path, "INSERT INTO features VALUES (?, ?, ?)", *row)
+    connect = sqlite3.connect  # file permissions would not bind root
+    monkeypatch.setattr(
+        sqlite3, "connect", lambda path, **_: connect(f"{path.as_uri()}?mode={mode}", uri=True)
+    )
     np.testing.assert_array_equal(image_features(files, backbone, tmp_path), stored)
-    assert execute(tmp_path, "PRAGMA user_version") == [(2,)]
+    assert execute(tmp_path, "PRAGMA user_version") == [(version,)]

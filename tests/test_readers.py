@@ -116,6 +116,14 @@ def test_vectors_are_features_and_other_lists_are_named(tmp_path, form):
         read_table(path, ["tags"])
 
 
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_a_bad_json_line_is_named_by_its_place_in_the_file(tmp_path, newline):
+    path = tmp_path / "t.jsonl"
+    path.write_bytes(newline.join([b'{"y": 0}', b"", b'{"y": 1}', b'{"y": ']))
+    with pytest.raises(ValueError, match="line 4 of"):
+        read_table(path)
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("line", [b"1,2\n", b"1,2\r", b'"a\nb",2\r\n', b'{"a": "\\""}\n'])
 def test_too_many_rows_are_refused_before_any_is_decoded(tmp_path, monkeypatch, pack, line):

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/30c_records.ipynb #79bc3497
+# %% ../../nbs/data/30c_records.ipynb #88d2d0c6
+import io
 import json
 import warnings
 from collections.abc import Iterable, Iterator
@@ -63,11 +64,11 @@ def _parquet(file: pyarrow.parquet.ParquetFile, path: Path, wanted: set[str]) ->
     named = zip(table.column_names, table.columns, strict=True)
     return list(_as_text((c for c in named if not c[0].startswith("__index_level_")), path, wanted))
 
-# %% ../../nbs/data/30c_records.ipynb #c5f5dd1e
+# %% ../../nbs/data/30c_records.ipynb #e76f3342
 def _json_lines(text: str, path: Path, wanted: set[str]) -> list[pa.Array]:
     parse = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
     records = []
-    for number, line in enumerate(text.replace("\r", "\n").replace("\n\n", "\n").split("\n"), 1):
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
             records.append(record := parse(line.lstrip("\ufeff").strip() or "{}"))
         except ValueError:

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/30c_records.ipynb #88d2d0c6
-import io
+# %% ../../nbs/data/30c_records.ipynb #5c1c1f77
 import json
 import warnings
 from collections.abc import Iterable, Iterator
@@ -64,11 +63,11 @@ def _parquet(file: pyarrow.parquet.ParquetFile, path: Path, wanted: set[str]) ->
     named = zip(table.column_names, table.columns, strict=True)
     return list(_as_text((c for c in named if not c[0].startswith("__index_level_")), path, wanted))
 
-# %% ../../nbs/data/30c_records.ipynb #e76f3342
+# %% ../../nbs/data/30c_records.ipynb #bd5467b5
 def _json_lines(text: str, path: Path, wanted: set[str]) -> list[pa.Array]:
     parse = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
     records = []
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         try:
             records.append(record := parse(line.lstrip("\ufeff").strip() or "{}"))
         except ValueError:

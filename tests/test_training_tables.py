@@ -138,3 +138,9 @@ def test_a_table_much_wider_than_it_is_long():
     X[:, 100:300] += site[:, None]
     model = wmmd.InvariantClassifier().fit(X[:300], y[:300], site[:300])
     assert model.score(X[300:], y[300:]) > 0.9
+
+
+def test_units_must_cover_the_validation_rows_too(patients):
+    given = patients[["marker"]], patients.diagnosis, patients.site
+    with pytest.raises(ValueError, match="2000 rows, validation included, and has 1000"):
+        wmmd.InvariantClassifier("plain").fit(*given, validation=given, units=range(1000))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/app/40a_arguments.ipynb #d196e451
+# %% ../../nbs/app/40a_arguments.ipynb #3714cfe0
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
@@ -27,9 +27,9 @@ from ..data.featurisers import _plain
 from ..data.folders import _folder_table
 from ..data.mismatches import _bulleted, _Mismatch
 from ..data.values import labels
-from ..method.groups import _binned, _warn_of_indexes
+from ..method.groups import _binned, _unit_codes, _warn_of_indexes
 from ..method.methods import METHODS, Method
-from ..method.weights import Rows, check_counts, encode, labelled
+from ..method.weights import Rows, check_counts, labelled
 from ..spellings import _spelt_alike, fold
 
 # %% ../../nbs/app/40a_arguments.ipynb #a1537535
@@ -119,7 +119,7 @@ def _joined(parts: list[Any]) -> pd.DataFrame:
         [frame.set_axis(frames[0].columns, axis=1) for frame in frames], ignore_index=True
     )
 
-# %% ../../nbs/app/40a_arguments.ipynb #910dce9c
+# %% ../../nbs/app/40a_arguments.ipynb #68c035f0
 @dataclass(frozen=True)
 class _Training:
     """The rows of all parts, with each row's position as its `x`."""
@@ -149,11 +149,7 @@ class _Training:
         aux, notes = _binned(_spelt_alike(_joined(auxes), "aux"), bins)
         rows, classes, groups = labelled(torch.arange(len(y)), y, aux)
         check_counts(rows, classes)
-        unit = None if units is None else encode("units", _spelt_alike(units, "units"))[0]
-        if unit is not None and (len(unit) != len(rows) or (unit < 0).any()):
-            raise ValueError(
-                f"units must have an entry for each of the {len(rows)} rows, validation included"
-            )
+        unit = _unit_codes(units, len(rows), "rows, validation included")
         validation = rows.x >= sizes[0] if len(parts) > 1 else None
         if unit is not None and (shared := torch.isin(unit[sizes[0] :], unit[: sizes[0]])).any():
             notes.append(

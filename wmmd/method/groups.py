@@ -96,7 +96,7 @@ def _natural(name: Any) -> list[Any]:
     parts = re.split(r"((?:^-)?\d+(?:\.\d+)?)", str(name).casefold())
     return [float(part) if k % 2 else part for k, part in enumerate(parts)]
 
-# %% ../../nbs/method/20a_groups.ipynb #30e85d04
+# %% ../../nbs/method/20a_groups.ipynb #89c8253a
 def _index_clash(**inputs: Any) -> str | None:
     """A message, if two pandas inputs of one length have different indexes."""
     indexed = [
@@ -116,12 +116,14 @@ def _warn_of_indexes(**inputs: Any) -> None:
         warnings.warn(f"Rows are matched by position, but {clash}", stacklevel=3)
 
 
-def _unit_codes(units: Any, rows: int) -> Tensor | None:
-    """The number of each row's unit."""
+def _unit_codes(units: Any, rows: int, which: str = "rows") -> Tensor | None:
+    """The number of each row's unit. An error calls the rows `which`."""
     if units is None:
         return None
     unit = encode("units", _spelt_alike(units, "units"))[0]
     if len(unit) != rows or (unit < 0).any():
         found = int((unit >= 0).sum())
-        raise ValueError(f"units must have an entry for each of the {rows} rows, and has {found}")
+        raise ValueError(
+            f"units must have an entry for each of the {rows} {which}, and has {found}"
+        )
     return unit

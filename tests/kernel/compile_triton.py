@@ -1,51 +1,66 @@
-"""Compile every launch for one architecture, with no GPU, and print a line of JSON for each."""
+"""Compile every launch for one architecture, with no GPU, and print a line of JSON for each.
+
+The launches are those that `mmd2` makes: we run it on empty tensors, and compile each kernel that
+it starts as Triton would, for the types and alignments of its real arguments.
+"""
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
-from wmmd.kernel import gpu
+from wmmd.kernel import gpu, gpu_labels
 
-TYPES = {
-    **dict.fromkeys(["x", "high", "low", "norm", "parts"], "*fp32"),
-    **dict.fromkeys(["mean", "sigma", "u", "own", "witness", "gradient"], "*fp64"),
-    **dict.fromkeys(["cell", "stratum"], "*i64"),
-    **dict.fromkeys(["n", "d", "count"], "i32"),
-}
+TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
+BACKEND = make_backend(TARGET)
+built = set()
 
 
-def build(kernel, settings, ones=("count",), aligned=True):
-    """As at a real launch, sizes of 1 become constants, and multiples of 16 are marked."""
-    options = {key: value for key, value in settings.items() if key.startswith("num_")}
-    names, settings = kernel.arg_names, settings | dict.fromkeys(ones, 1)
-    constants = {key: value for key, value in settings.items() if key in names}
-    signature = {name: "constexpr" if name in constants else TYPES[name] for name in names}
-    marked = [k for k, name in enumerate(names) if aligned and name not in constants]
-    hints = {(k,): [["tt.divisibility", 16]] for k in marked}
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    binary = triton.compile(ASTSource(kernel, signature, constants, hints), target, options)
+def resources(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    return {name: int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")}
+
+
+def build(kernel, *arguments, grid, warmup, **settings):
+    bind = create_function_from_signature(kernel.signature, kernel.params, BACKEND)
+    bound, kinds, options = bind(*arguments, **settings)
+    key = kernel.__name__, str(kinds), str(options)
+    if key in built:
+        return
+    built.add(key)
+    options, *source = kernel._pack_args(BACKEND, settings, bound, kinds, options)
+    binary = triton.compile(ASTSource(kernel, *source), TARGET, options.__dict__)
     ptx = binary.asm["ptx"]
     report = {
         "kernel": kernel.__name__,
-        "settings": constants,
+        "settings": settings,
         "shared": binary.metadata.shared,
-        "cubin": len(binary.asm["cubin"]),
-        "tensor_cores": "mma" in ptx and "tf32" in ptx,
+        "tensor_cores": "mma" in ptx,
         "atomics": "atom." in ptx,
+        "float64": len(re.findall(r"(?:add|mul|fma|cvt)\S*\.f64", ptx)),
+        **resources(binary.asm["cubin"]),
     }
     print(json.dumps(report), flush=True)
 
 
-build(gpu._prepare, gpu.PREPARE)
-launches = {gpu.Launch.for_shape(n, d) for n in (1, 256, 257, 10**6) for d in range(1, 300)}
-for launch in launches:
-    if launch.parts:
-        build(gpu._gram_parts, {k: launch.settings(True)[k] for k in ("BLOCK", "STEP", "PARTS")})
-    for want_gradient in (True, False):
-        build(gpu._fused_pass, launch.settings(want_gradient))
-for ones in ((), ("n", "d", "count")):
-    build(gpu._prepare, gpu.PREPARE, ones, aligned=False)
-    build(gpu._fused_pass, gpu.Launch.for_shape(1, 1).settings(True), ones, aligned=False)
+triton.JITFunction.run = build
+labels = torch.empty(1, 1, dtype=torch.int64)
+for strata in (None, labels):
+    for weights in (None, labels.float(), labels.double()):
+        pairs, _ = gpu_labels._triton_pair_up(labels, weights, strata)
+for n in (1, 256, 257, 16384):
+    for d in (1, 17, 33, 65, 128, 129, 2048):
+        for bandwidths, want_gradient in ((1, True), (1, False), (3, True), (3, False)):
+            sigma = torch.empty(1, bandwidths, dtype=torch.float64)
+            gpu._launch(torch.empty(1, n, d), pairs, sigma, want_gradient)

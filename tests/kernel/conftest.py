@@ -11,9 +11,9 @@ import wmmd
 GPU = torch.cuda.is_available()
 
 
-@pytest.fixture(params=["cpu", "triton"])
+@pytest.fixture(params=["cpu", "triton", "torch"])
 def backend(request):
-    needs = {"cpu": "numba", "triton": "triton"}[request.param]
+    needs = {"cpu": "numba", "triton": "triton", "torch": "torch"}[request.param]
     if find_spec(needs) is None:
         pytest.skip(f"{needs} is not installed")
     return request.param
@@ -21,12 +21,12 @@ def backend(request):
 
 @pytest.fixture
 def device(backend):
-    return "cuda" if GPU and backend == "triton" else "cpu"
+    return "cuda" if GPU and backend != "cpu" else "cpu"
 
 
 @pytest.fixture
 def mmd2(backend, device):
-    """`wmmd.mmd2` on one fused back end, taking and returning CPU tensors."""
+    """`wmmd.mmd2` on one back end, taking and returning CPU tensors."""
     return lambda x, *args, **options: wmmd.mmd2(
         x.to(device), *args, backend=backend, **options
     ).cpu()

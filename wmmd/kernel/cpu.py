@@ -5,19 +5,28 @@
 # %% auto #0
 __all__ = ['cpu_pass']
 
-# %% ../../nbs/kernel/16_cpu.ipynb #26c3b43a
+# %% ../../nbs/kernel/16_cpu.ipynb #820d6ee2
 import math
+import sys
 import threading
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
 import torch
 
 from .line import line_pass
-from .simd import compiled, inlined, lanes, load, store, worker
+from .simd import _announced, compiled, inlined, lanes, load, store, worker
 from wmmd.kernel.tiles import (
+    _BY_DIFFERENCES,
+    _GAVE_UP,
+    _LARGEST_NORM,
+    _MAY_GIVE_UP,
+    _MEAN_NORM,
     DEPTH,
+    HALF_NORM,
     Job,
     add_up_norms,
     arena_bytes,
@@ -31,7 +40,7 @@ from wmmd.kernel.tiles import (
 )
 from .weigh import weigh
 
-# %% ../../nbs/kernel/16_cpu.ipynb #76253b9b
+# %% ../../nbs/kernel/16_cpu.ipynb #4615b63b
 @worker
 def _play_round(job: Job, number: int, thread: int) -> None:
     """Do this thread's share of the tiles of one round."""
@@ -55,6 +64,8 @@ def _play_round(job: Job, number: int, thread: int) -> None:
             if not mirror:
                 reflect(tile, min(side, padded - top))
             weigh(job, tile, top, left, 0, min(side, n - top))
+            if job.summary[_GAVE_UP]:
+                return
             for panel in range(len(job.pull)):
                 pull(job, tile, top, left, panel, job.pull[panel], True)
 
@@ -84,11 +95,11 @@ def _weigh_shared_tile(job: Job, thread: int) -> None:
                 store(row, j, load(row, j, row) + load(part, j, row))
     weigh(job, job.tiles[0], 0, 0, first, last)
 
-# %% ../../nbs/kernel/16_cpu.ipynb #ee1b7ad4
+# %% ../../nbs/kernel/16_cpu.ipynb #9d2c497e
 @inlined
 def _adds_to_pull(job: Job, rounds: int) -> bool:
     """Whether C z has several parts: from several tiles, or perhaps from delicate pairs."""
-    return rounds > 1 or not job.summary[1] < 0.99
+    return rounds > 1 or not job.summary[_LARGEST_NORM] < 0.99
 
 
 @worker
@@ -114,17 +125,27 @@ def _take_step(job: Job, step: int, rounds: int, thread: int) -> None:
                 pull(job, job.tiles[0], 0, 0, panel, pulled, adding)
             finish(job, panel, pulled)
 
-# %% ../../nbs/kernel/16_cpu.ipynb #6a2cfd7a
+# %% ../../nbs/kernel/16_cpu.ipynb #9dddf569
 @worker
 def _write_witness(job: Job, witness: np.ndarray) -> None:
     """Average over the bandwidths, and make everything NaN if `x` was not finite."""
-    finite = np.isfinite(job.summary[0])
+    finite = np.isfinite(job.summary[_MEAN_NORM])
     for i in range(len(witness)):
         witness[i] = job.sums[0, i] / len(job.rho) if finite else np.nan
     if not finite:
         job.gradient[:] = np.nan
 
-# %% ../../nbs/kernel/16_cpu.ipynb #b8f7f7ee
+# %% ../../nbs/kernel/16_cpu.ipynb #fab226e4
+_LEAST_SIGMA, _MOST_SIGMA = 1e-12, 1e12
+
+
+@worker
+def _turn_to_differences(job: Job) -> None:
+    job.summary[:], job.sums[:], job.rows[HALF_NORM] = 0, 0, 0
+    job.summary[_BY_DIFFERENCES] = True
+
+# %% ../../nbs/kernel/16_cpu.ipynb #d30ba0b0
+@_announced
 @compiled(parallel={"prange": True, "numpy": False, "setitem": False, "reduction": False})
 def _run(
     x: np.ndarray,
@@ -140,29 +161,40 @@ def _run(
     for b in range(len(x)):
         own_pairs = pairs[0][b], pairs[1][b], pairs[2][b], pairs[3][b]
         job = new_job(x[b], own_pairs, sigma[b], gradient[b], side, threads, arena)
-        rounds = -(-len(job.u) // side)
-        for step in range(rounds + 1 + (len(job.pull) > 0)):
+        may_give_up = True
+        for bandwidth in sigma[b]:
+            may_give_up &= _LEAST_SIGMA <= bandwidth <= _MOST_SIGMA
+        rounds, step = -(-len(job.u) // side), 0
+        while step <= rounds + (len(job.pull) > 0):
             if threads == 1:
                 _take_step(job, step, rounds, 0)
             else:
                 parts = job[:]  # a parallel loop can't take a named tuple
                 for thread in numba.prange(threads):
                     _take_step(Job(*parts), step, rounds, np.int64(thread))
-            if step == 0:
+            if job.summary[_GAVE_UP]:
+                _turn_to_differences(job)
+                step = 0
+                continue
+            if step == 0 and not job.summary[_BY_DIFFERENCES]:
                 add_up_norms(job)
+                job.summary[_MAY_GIVE_UP] = may_give_up and job.summary[_MEAN_NORM] < np.inf
                 if rounds == 1 and _adds_to_pull(job, rounds):
                     job.pull[:] = 0
             if step == rounds:
                 sum_rows(job)
+            step += 1
         _write_witness(job, witness[b])
 
-# %% ../../nbs/kernel/16_cpu.ipynb #a138cf9f
+# %% ../../nbs/kernel/16_cpu.ipynb #e309e154
 _POOL = threading.Lock()
 
 
 @cache
 def _pool_size() -> int:
     """Start numba's threads without changing torch's setting."""
+    if sys.platform == "darwin" and numba.config.THREADING_LAYER == "default":
+        numba.config.THREADING_LAYER = "workqueue"
     before = torch.get_num_threads()
     numba.get_num_threads()
     torch.set_num_threads(before)
@@ -175,12 +207,34 @@ def _kept_arena() -> np.ndarray:
     return np.empty(2**23)
 
 
+def _in_threads(function: Callable[..., Any], threads: int, size: int, *arguments: Any) -> Any:
+    """`function(*arguments, threads, arena)`, with an arena of `size` bytes."""
+    arena = _kept_arena() if size <= _kept_arena().nbytes else np.empty(size // 8)
+    with _POOL:
+        if not 1 < threads < _pool_size():
+            return function(*arguments, threads, arena)
+        before = numba.get_num_threads()
+        numba.set_num_threads(threads)
+        try:
+            return function(*arguments, threads, arena)
+        finally:
+            numba.set_num_threads(before)
+
+
+def _threads(n: int, d: int) -> int:
+    """One for each 2²⁰ or so operations, since waking a thread takes about that long."""
+    return min(_pool_size(), torch.get_num_threads(), 1 + n * n * (d + 32) // 2**20)
+
+
 def _aligned(shape: tuple[int, int, int], dtype: np.dtype) -> np.ndarray:
     """An empty array that starts on a cache line, so that no vector is stored across two."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    size = math.prod(shape)
+    if size < 2**15:  # finding the address would take longer than it saves
+        return np.empty(shape, dtype)
+    memory = np.empty(size * dtype.itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
-# %% ../../nbs/kernel/16_cpu.ipynb #3201dd85
+# %% ../../nbs/kernel/16_cpu.ipynb #85ae5c5e
 def cpu_pass(
     x: np.ndarray, pairs: tuple, sigma: np.ndarray, want_gradient: bool, side: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -192,18 +246,9 @@ def cpu_pass(
     )
     if d == 1 and side is None and n >= 512 and line_pass(x, pairs, sigma, witness, gradient):
         return witness, gradient
-    threads = min(_pool_size(), torch.get_num_threads(), 1 + n * n * (d + 32) // 2**20)
+    threads = _threads(n, d)
     if side is None:
         side = 256 if n <= 256 or n >= 512 * threads else 128 if n >= 256 * threads else 64
-    size = arena_bytes(n, d, threads) // 8
-    arena = _kept_arena() if size <= len(_kept_arena()) else np.empty(size)
-    with _POOL:
-        before = numba.get_num_threads() if 1 < threads < _pool_size() else 0
-        try:
-            if before:
-                numba.set_num_threads(threads)
-            _run(x, pairs, sigma, witness, gradient, side, threads, arena)
-        finally:
-            if before:
-                numba.set_num_threads(before)
+    size = arena_bytes(n, d, threads)
+    _in_threads(_run, threads, size, x, pairs, sigma, witness, gradient, side)
     return witness, gradient

@@ -5,47 +5,61 @@
 # %% auto #0
 __all__ = ['direct_mmd2']
 
-# %% ../../nbs/kernel/18a_direct.ipynb #e9b57247
-from typing import Any
-
+# %% ../../nbs/kernel/18a_direct.ipynb #3e02e623
 import numpy as np
 import torch
 from torch import Tensor
 
 from .cpu import cpu_pass
-from .op import FirstOrderOnly
-from .simd import compiled
+from .op import _as_numbers, _with_gradient
+from .simd import compiled, inlined
 
-# %% ../../nbs/kernel/18a_direct.ipynb #b09b2a24
+# %% ../../nbs/kernel/18a_direct.ipynb #3c5b7c7f
+@inlined
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    for i in range(len(target)):
+        target[i] = source[i]
+
+
 @compiled()
-def _pair_up(groups: np.ndarray, weights: np.ndarray, strata: np.ndarray, batch: int) -> tuple:
-    """Whether this path applies, and then `pair_up`'s arrays. Inputs have 1 or `batch` rows."""
-    n, width, height, lowest = groups.shape[1], 1, 1, 0
-    for label in groups.flat:
+def _pair_up(
+    groups: np.ndarray, weights: np.ndarray | None, strata: np.ndarray | None, batch: int, n: int
+) -> tuple | None:
+    """`pair_up`'s arrays, or None if this path does not apply. Inputs are flat, of n or batch × n."""
+    width, height, lowest = 1, 1, 0
+    for label in groups:
         width, lowest = max(width, min(label, n) + 1), min(lowest, label)
-    for label in strata.flat:
-        height, lowest = max(height, min(label, n) + 1), min(lowest, label)
-    u, own = np.zeros((batch, n)), np.empty((batch, n))
-    cell, stratum = np.empty((batch, n), np.int64), np.empty((batch, n), np.int64)
+    if strata is not None:
+        for label in strata:
+            height, lowest = max(height, min(label, n) + 1), min(lowest, label)
     if lowest < 0 or width * height > n:
-        return False, (u, own, cell, stratum)
+        return None
+    u, own = np.ones((batch, n)), np.empty((batch, n))
+    cell, stratum = np.empty((batch, n), np.int64), np.zeros((batch, n), np.int64)
     for b in range(batch):
-        g, w, s = groups[b % len(groups)], weights[b % len(weights)], strata[b % len(strata)]
+        g, w, s = groups[b * n % len(groups) :], u[b], stratum[b]
+        if weights is not None:
+            _copy(w, weights[b * n % len(weights) :])
+        if strata is not None:
+            _copy(s, strata[b * n % len(strata) :])
         totals, counts, compared = np.zeros(height * width), np.zeros(height), 0
         for i in range(n):
             if not 0 <= w[i] < np.inf:
-                return False, (u, own, cell, stratum)
-            cell[b, i], stratum[b, i] = s[i] * width + g[i], s[i]
+                return None
+            cell[b, i] = s[i] * width + g[i]
             if w[i] > 0 and totals[cell[b, i]] == 0:
                 counts[s[i]] += 1
                 compared += counts[s[i]] == 2
             totals[cell[b, i]] += w[i]
+        factors = np.zeros(height)
+        for k in range(height):
+            if counts[k] > 1:
+                factors[k] = np.sqrt(2 / (counts[k] * (counts[k] - 1) * compared))
         for i in range(n):
-            count = counts[s[i]]
-            own[b, i] = count - 1
-            if count > 1 and w[i] > 0:
-                u[b, i] = w[i] / totals[cell[b, i]] * np.sqrt(2 / (count * (count - 1) * compared))
-    return True, (u, own, cell, stratum)
+            own[b, i] = counts[s[i]] - 1
+            if w[i] > 0:
+                u[b, i] = w[i] / totals[cell[b, i]] * factors[s[i]]
+    return u, own, cell, stratum
 
 # %% ../../nbs/kernel/18a_direct.ipynb #e6030aa5
 @compiled()
@@ -59,45 +73,27 @@ def _values(u: np.ndarray, witness: np.ndarray, like: np.ndarray) -> np.ndarray:
         values[b] = 0 if value < 0 else value
     return values
 
-# %% ../../nbs/kernel/18a_direct.ipynb #4c566518
-_graph_is_kept = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
-
-
-class _Direct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, problem: tuple) -> Tensor:
-        points, pairs, sigma, want_gradient = problem
-        witness, gradient = cpu_pass(points, pairs, sigma, want_gradient)
-        if want_gradient:
-            ctx.save_for_backward(x, torch.from_numpy(gradient.reshape(x.shape)))
-        value = _values(pairs[0], witness, points)
-        return torch.from_numpy(value.reshape(x.shape[:-2]))
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
-        x, gradient = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            gradient = FirstOrderOnly.apply(gradient, x, x)
-        factor = upstream[0] if x.ndim == 2 else upstream[0][:, None, None]
-        if torch.is_grad_enabled() or _graph_is_kept():
-            return gradient * factor, None
-        # Nothing reads the saved gradient again, so it can be reused.
-        return gradient if x.ndim == 2 and factor.item() == 1 else gradient.mul_(factor), None
-
-# %% ../../nbs/kernel/18a_direct.ipynb #cf9090e1
+# %% ../../nbs/kernel/18a_direct.ipynb #825b26cb
 def direct_mmd2(
     x: Tensor, groups: Tensor, weights: Tensor | None, strata: Tensor | None, sigma: np.ndarray
 ) -> Tensor | None:
     """The V-statistic for CPU tensors, with `x` (n, d) or (B, n, d), or None if this path can't."""
-    n, d = x.shape[-2:]
-
-    def rows(values: Tensor | None, dtype: type, default: int = 0) -> np.ndarray:
-        if values is None:
-            return np.full((1, n), default, dtype)
-        return np.ascontiguousarray(values.numpy(), dtype).reshape(-1, n)
-
-    points = np.ascontiguousarray(x.numpy(force=True)).reshape(-1, n, d)
-    labels = rows(groups, np.int64), rows(weights, np.float64, 1), rows(strata, np.int64)
-    applies, pairs = _pair_up(*labels, len(points))
+    points = np.ascontiguousarray(x.numpy(force=True))
+    shape = points.shape
+    if len(shape) == 2:
+        points = points[None]
+    pairs = _pair_up(
+        groups.numpy().ravel().astype(np.int64, copy=False),
+        None if weights is None else _as_numbers(weights).numpy().ravel(),
+        None if strata is None else strata.numpy().ravel().astype(np.int64, copy=False),
+        len(points),
+        shape[-2],
+    )
+    if pairs is None:
+        return None
     want_gradient = x.requires_grad and torch.is_grad_enabled()
-    return _Direct.apply(x, (points, pairs, sigma, want_gradient)) if applies else None
+    witness, gradient = cpu_pass(points, pairs, sigma, want_gradient)
+    value = torch.from_numpy(_values(pairs[0], witness, points).reshape(shape[:-2]))
+    if not want_gradient:
+        return value
+    return _with_gradient(x, (value, torch.from_numpy(gradient.reshape(shape))))

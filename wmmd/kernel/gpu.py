@@ -5,376 +5,364 @@
 # %% auto #0
 __all__ = ['PREPARE', 'Launch', 'triton_pass']
 
-# %% ../../nbs/kernel/17_gpu.ipynb #57289d0a
+# %% ../../nbs/kernel/17_gpu.ipynb #c1e2ba45
+import math
 from dataclasses import dataclass
+from itertools import count as count_from
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .pairs import CLIP, Pairs
+from wmmd.kernel.gpu_rows import (
+    _CELL,
+    _FACTS,
+    _HALF_NORM,
+    _OWN,
+    _STRATUM,
+    _UNIT,
+    _WEIGHT,
+    _block,
+    _dot,
+    _inverse,
+    _prepare,
+    _smallest,
+    _split,
+    _unit,
+)
+from .pairs import Pairs
 
-# %% ../../nbs/kernel/17_gpu.ipynb #6a80fa4c
-_CLIP = tl.constexpr(CLIP)
+# %% ../../nbs/kernel/17_gpu.ipynb #b69184ff
+@triton.jit
+def _signs(facts: tl.tensor, i: tl.tensor, j: tl.tensor, height: tl.tensor) -> tl.tensor:
+    """S for rows `i` and `j`, with zeros on the diagonal."""
+    cell, stratum = facts + _CELL * height, facts + _STRATUM * height
+    own = tl.load(facts + _OWN * height + i)[:, None]
+    sign = tl.where(tl.load(stratum + i)[:, None] == tl.load(stratum + j)[None, :], -1.0, 0.0)
+    sign = tl.where(tl.load(cell + i)[:, None] == tl.load(cell + j)[None, :], own, sign)
+    return tl.where(i[:, None] == j[None, :], 0.0, sign)
 
 
 @triton.jit
-def _to_tf32(x: tl.tensor) -> tl.tensor:
-    return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+def _gaussians(a: tl.tensor, rho: tl.tensor, count: tl.tensor) -> tuple:
+    """Σ ρ K and Σ E over the bandwidths, for exponents `a` at the smallest."""
+    k_sum, e_sum = tl.zeros_like(a), tl.zeros_like(a)
+    for q in range(count):
+        k = tl.exp(a * tl.load(rho + q))
+        t = tl.maximum(a * tl.load(rho + q), -0.5)
+        series = 1 / 24 + t * (1 / 120 + t * (1 / 720 + t * (1 / 5040 + t * (1 / 40320))))
+        k_sum += tl.load(rho + q) * k
+        e_sum += tl.where(t > -0.5, t + t * t * (1 / 2 + t * (1 / 6 + t * series)), k - 1)
+    return k_sum, e_sum
 
-
-@triton.jit
-def _dot(a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor) -> tl.tensor:
-    """The product of two split operands. Small terms go first, as tensor cores round down."""
-    small = tl.dot(a_low, b_high, input_precision="tf32")
-    small = tl.dot(a_high, b_low, small, input_precision="tf32")
-    return tl.dot(a_high, b_high, small, input_precision="tf32")
-
-
-@triton.jit
-def _block(
-    matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor, d: tl.tensor
-) -> tl.tensor:
-    """Part of an (n, d) matrix, zero beyond its edges. `rows` is int64, and so are the offsets."""
-    inside = (rows[:, None] < n) & (columns[None, :] < d)
-    return tl.load(matrix + rows[:, None] * d + columns[None, :], inside, 0.0)
-
-
-@triton.jit
-def _smallest(sigma: tl.tensor, count: tl.tensor) -> tl.tensor:
-    smallest = tl.load(sigma)
-    for q in range(1, count):
-        smallest = tl.minimum(smallest, tl.load(sigma + q))
-    return smallest
-
-# %% ../../nbs/kernel/17_gpu.ipynb #ddf5aef3
-@triton.jit
-def _prepare(
-    x: tl.tensor,
-    mean: tl.tensor,
-    sigma: tl.tensor,
-    high: tl.tensor,
-    low: tl.tensor,
-    norm: tl.tensor,
-    n: tl.tensor,
-    d: tl.tensor,
-    count: tl.tensor,
-    BLOCK: tl.constexpr,
-    FEATURES: tl.constexpr,
-) -> None:
-    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(n, BLOCK)
-    batch, i = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
-    scale = 1 / _smallest(sigma + batch * count, count)
-    squares = tl.zeros([BLOCK], tl.float64)
-    for start in range(0, d, FEATURES):
-        k = start + tl.arange(0, FEATURES)
-        inside = (i[:, None] < n) & (k[None, :] < d)
-        at = (batch * n + i[:, None]) * d + k[None, :]
-        centre = tl.load(mean + batch * d + k, k < d, 0.0)[None, :]
-        z = ((tl.load(x + at, inside, 0.0).to(tl.float64) - centre) * scale).to(tl.float32)
-        z = tl.minimum(tl.maximum(z, -_CLIP), _CLIP)
-        z_high = _to_tf32(z)
-        z_low = _to_tf32(z - z_high)
-        tl.store(high + at, z_high, inside)
-        tl.store(low + at, z_low, inside)
-        kept = (z_high + z_low).to(tl.float64)
-        squares += tl.sum(kept * kept + 0 * centre, 1)
-    tl.store(norm + batch * n + i, (squares / 2).to(tl.float32), i < n)
-
-# %% ../../nbs/kernel/17_gpu.ipynb #9b0ca807
+# %% ../../nbs/kernel/17_gpu.ipynb #1b63c6d0
 @triton.jit
 def _gram(
     high: tl.tensor,
     low: tl.tensor,
     i: tl.tensor,
     j: tl.tensor,
-    n: tl.tensor,
-    d: tl.tensor,
-    first: tl.tensor,
-    stride: tl.tensor,
-    BLOCK: tl.constexpr,
+    width: tl.tensor,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """z·z for rows `i` and `j`, over steps of features that start at `first`, `stride` apart."""
-    gram = tl.zeros([BLOCK, BLOCK], tl.float32)
-    for start in range(first, d, stride):
+    """The dot products of the split rows `i` and `j`, in their own units."""
+    gram = tl.zeros([i.shape[0], j.shape[0]], tl.float32)
+    for start in range(0, width, STEP):
         k = start + tl.arange(0, STEP)
+        left = i[:, None].to(tl.int64) * width + k[None, :]
+        right = j[None, :].to(tl.int64) * width + k[:, None]
         gram -= _dot(  # a subtraction, which the compiler does not fold into the tensor core's sum
-            _block(high, i, k, n, d),
-            _block(low, i, k, n, d),
-            tl.trans(_block(high, j, k, n, d)),
-            tl.trans(_block(low, j, k, n, d)),
+            tl.load(high + left), tl.load(low + left), tl.load(high + right), tl.load(low + right)
         )
     return -gram
 
-# %% ../../nbs/kernel/17_gpu.ipynb #6a784baf
-@triton.jit
-def _gram_parts(
-    high: tl.tensor,
-    low: tl.tensor,
-    parts: tl.tensor,
-    n: tl.tensor,
-    d: tl.tensor,
-    BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> None:
-    program, blocks, part = tl.program_id(0).to(tl.int64), tl.cdiv(n, BLOCK), tl.program_id(2)
-    batch, i = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
-    j = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    offset = batch * n * d
-    gram = _gram(high + offset, low + offset, i, j, n, d, part * STEP, PARTS * STEP, BLOCK, STEP)
-    at = ((batch * PARTS + part) * n + i[:, None]) * n + j[None, :]
-    tl.store(parts + at, gram, (i[:, None] < n) & (j[None, :] < n))
-
-# %% ../../nbs/kernel/17_gpu.ipynb #5d1c696c
-@triton.jit
-def _gaussians(a: tl.tensor, sigma: tl.tensor, count: tl.tensor, smallest: tl.tensor) -> tuple:
-    """Σ ρ K and Σ (K - 1) over the bandwidths, for exponents `a` at the smallest."""
-    k_sum, e_sum = tl.zeros_like(a), tl.zeros_like(a)
-    for q in range(count):
-        ratio = smallest / tl.load(sigma + q)
-        rho = (ratio * ratio).to(tl.float32)
-        k, t = tl.exp(a * rho), tl.maximum(a * rho, -0.5)
-        series = 1 / 24 + t * (1 / 120 + t * (1 / 720 + t * (1 / 5040 + t * (1 / 40320))))
-        k_sum += rho * k
-        e_sum += tl.where(t > -0.5, t + t * t * (1 / 2 + t * (1 / 6 + t * series)), k - 1)
-    return k_sum, e_sum
+# %% ../../nbs/kernel/17_gpu.ipynb #59186eb4
+def _golden_stride(blocks: int) -> int:
+    """A step that reaches every block, and spreads any run of visits evenly."""
+    return next(step for step in count_from(round(0.618 * blocks)) if math.gcd(step, blocks) == 1)
 
 
 @triton.jit
-def _steps_to(
-    x: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    k: tl.tensor,
-    n: tl.tensor,
-    d: tl.tensor,
-    scale: tl.tensor,
-) -> tl.tensor:
-    """(x[j] - x[i]) / σ over features `k`, for the one row `j`."""
-    x_j = tl.load(x + j * d + k, (k < d) & (j < n), 0.0)
-    return tl.minimum(tl.maximum((x_j[None, :] - _block(x, i, k, n, d)) * scale, -_CLIP), _CLIP)
+def _assignment(height: tl.tensor, BLOCK: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+    """This program's problem, its slot among the outputs, its rows, and its first and last turn."""
+    batch = (tl.program_id(0) // (height // BLOCK)).to(tl.int64)
+    i = tl.program_id(0) % (height // BLOCK) * BLOCK + tl.arange(0, BLOCK)
+    share, shares, turns = tl.program_id(1), tl.num_programs(1), height // COLUMNS
+    return batch, batch * shares + share, i, share * turns // shares, (share + 1) * turns // shares
 
-
-@triton.jit
-def _exact_exponents(
-    x: tl.tensor,
-    i: tl.tensor,
-    left: tl.tensor,
-    n: tl.tensor,
-    d: tl.tensor,
-    scale: tl.tensor,
-    BLOCK: tl.constexpr,
-    FEATURES: tl.constexpr,
-) -> tl.tensor:
-    a = tl.zeros([BLOCK, BLOCK], tl.float32)
-    for column in range(BLOCK):
-        squares = tl.zeros([BLOCK], tl.float32)
-        for start in range(0, d, FEATURES):
-            step = _steps_to(x, i, left + column, start + tl.arange(0, FEATURES), n, d, scale)
-            squares += tl.sum(step * step, 1)
-        a = tl.where(tl.arange(0, BLOCK)[None, :] == column, -0.5 * squares[:, None], a)
-    return a
-
-# %% ../../nbs/kernel/17_gpu.ipynb #dffeedc7
-@triton.jit
-def _pull(
-    x: tl.tensor,
-    high: tl.tensor,
-    low: tl.tensor,
-    c: tl.tensor,
-    exact: tl.tensor,
-    i: tl.tensor,
-    left: tl.tensor,
-    k: tl.tensor,
-    n: tl.tensor,
-    d: tl.tensor,
-    scale: tl.tensor,
-    BLOCK: tl.constexpr,
-    FEATURES: tl.constexpr,
-) -> tl.tensor:
-    """Σ c z[j] over one tile and features `k`, or Σ c (z[j] - z[i]) if the tile is `exact`."""
-    columns = tl.arange(0, BLOCK)
-    if exact:
-        pull = tl.zeros([BLOCK, FEATURES], tl.float32)
-        for column in range(BLOCK):
-            c_j = tl.sum(tl.where(columns[None, :] == column, c, 0.0), 1)
-            pull += c_j[:, None] * _steps_to(x, i, left + column, k, n, d, scale)
-    else:
-        j, c_high = left + columns, _to_tf32(c)
-        pull = _dot(c_high, _to_tf32(c - c_high), _block(high, j, k, n, d), _block(low, j, k, n, d))
-    return pull.to(tl.float64)
-
-# %% ../../nbs/kernel/17_gpu.ipynb #ebe5a690
-@triton.jit
+# %% ../../nbs/kernel/17_gpu.ipynb #e3c5f403
+@triton.jit(do_not_specialize=["stride"])
 def _fused_pass(
-    x: tl.tensor,
     high: tl.tensor,
     low: tl.tensor,
-    norm: tl.tensor,
-    parts: tl.tensor,
-    u: tl.tensor,
-    own: tl.tensor,
-    cell: tl.tensor,
-    stratum: tl.tensor,
+    facts: tl.tensor,
+    rho: tl.tensor,
+    sums: tl.tensor,
+    pulls: tl.tensor,
+    count: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    STREAMED: tl.constexpr,
+    GRADIENT: tl.constexpr,
+) -> None:
+    """For each row and share, Σ u S E and Σ u S K in `sums`, and Σ u S K z in `pulls`, times n."""
+    if not STREAMED:
+        width = FEATURES  # a constant, so that the loops over features vanish
+    batch, slot, i, first, last = _assignment(height, BLOCK, COLUMNS)
+    high += batch * height * width
+    low += batch * height * width
+    facts += batch * _FACTS * height
+    k = tl.arange(0, FEATURES)[None, :]
+    pulls += (slot * height + i[:, None]) * width + k
+    half_norm_i = tl.load(facts + _HALF_NORM * height + i)[:, None]
+    unit_i = tl.load(facts + _UNIT * height + i)[:, None]
+    e_sum, k_sum = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.float64)
+    pull = tl.zeros([BLOCK, FEATURES], tl.float32)
+
+    block = (first.to(tl.int64) * stride % (height // COLUMNS)).to(tl.int32)
+    for turn in range(first, last):
+        j = block * COLUMNS + tl.arange(0, COLUMNS)
+        block = (block + stride) % (height // COLUMNS)
+        unit_j = tl.load(facts + _UNIT * height + j)[None, :]
+        size = half_norm_i + tl.load(facts + _HALF_NORM * height + j)[None, :]
+        a = _gram(high, low, i, j, width, FEATURES) * unit_i * unit_j - size
+        sign = _signs(facts, i, j, height)
+        delicate = (tl.minimum(a, 0) > tl.minimum(1 / 32 - size / 64, 4 - size / 4)) & (sign != 0)
+        kernel, e = _gaussians(tl.where(a > 0, 0, a), rho + batch * count, count)
+        signed = sign * tl.load(facts + _WEIGHT * height + j)[None, :]
+        e_sum += tl.sum(tl.where(delicate, float("nan"), signed * e), 1).to(tl.float64)
+
+        if GRADIENT:
+            k_sum += tl.sum(signed * kernel, 1).to(tl.float64)
+            c = signed * kernel * unit_j
+            unit, inverse = _unit(tl.max(tl.abs(c), 1)[:, None])
+            c_high, c_low = _split(c * inverse)
+            for start in range(0, width, FEATURES):
+                at = j[:, None].to(tl.int64) * width + start + k
+                piece = unit * _dot(c_high, c_low, tl.load(high + at), tl.load(low + at))
+                if STREAMED:
+                    tl.store(pulls + start, tl.load(pulls + start, turn > first, 0.0) + piece)
+                else:
+                    pull += piece
+            if STREAMED:
+                tl.debug_barrier()  # the next tile reads what this one wrote
+
+    tl.store(sums + 2 * slot * height + i, e_sum)
+    tl.store(sums + (2 * slot + 1) * height + i, k_sum)
+    if GRADIENT and not STREAMED:
+        tl.store(pulls, pull)
+
+# %% ../../nbs/kernel/17_gpu.ipynb #cd4500a4
+@triton.jit
+def _half_steps(
+    x: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor, n: tl.tensor, d: tl.tensor
+) -> tl.tensor:
+    """(x[j] - x[i]) / 2, which can't overflow, shaped (j, i, k)."""
+    return _block(x, j, k, n, d)[:, None, :] / 2 - _block(x, i, k, n, d)[None, :, :] / 2
+
+
+@triton.jit(do_not_specialize=["n", "d", "count", "stride"])
+def _mend(
+    x: tl.tensor,
     sigma: tl.tensor,
+    facts: tl.tensor,
+    rho: tl.tensor,
+    sums: tl.tensor,
+    pulls: tl.tensor,
+    n: tl.tensor,
+    d: tl.tensor,
+    count: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    GRADIENT: tl.constexpr,
+) -> None:
+    """Where a witness is NaN, redo `_fused_pass` with z[j] - z[i] in place of z[j]."""
+    batch, slot, i, first, last = _assignment(height, BLOCK, COLUMNS)
+    sums += 2 * slot * height + i
+    marked = tl.sum(tl.load(sums), 0)
+    if marked == marked:
+        return
+    x += batch * n * d
+    facts += batch * _FACTS * height
+    k = tl.arange(0, FEATURES)
+    pulls += (slot * height + i[:, None]) * width + k[None, :]
+    scale = 2 * _inverse(_smallest(sigma + batch * count, count))
+    e_sum = tl.zeros([BLOCK], tl.float64)
+    for turn in range(first, last):
+        left = (tl.cast(turn, tl.int64) * stride % (height // COLUMNS) * COLUMNS).to(tl.int32)
+        for part in range(0, COLUMNS, 8):
+            j = left + part + tl.arange(0, 8)
+            a = tl.zeros([8, BLOCK], tl.float32)
+            for start in range(0, d, FEATURES):
+                step = _half_steps(x, i, j, start + k, n, d) * scale
+                a -= tl.sum(step * step, 2) / 2
+            kernel, e = _gaussians(a, rho + batch * count, count)
+            signed = _signs(facts, j, i, height) * tl.load(facts + _WEIGHT * height + j)[:, None]
+            e_sum += tl.sum((signed * e).to(tl.float64), 0)
+            for start in range(0, d if GRADIENT else 0, FEATURES):
+                steps = (signed * kernel)[:, :, None] * _half_steps(x, i, j, start + k, n, d)
+                so_far = tl.load(pulls + start, (turn > first) | (part > 0), 0.0)
+                tl.store(pulls + start, so_far + tl.sum(steps, 0) * scale)
+            tl.debug_barrier()
+    tl.store(sums, e_sum)
+    tl.store(sums + height, 0.0)
+
+# %% ../../nbs/kernel/17_gpu.ipynb #acfb52a7
+@triton.jit
+def _over_shares(
+    values: tl.tensor, step: tl.tensor, shares: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    total = tl.load(values, mask, 0.0)
+    for _ in range(1, shares):
+        values += step
+        total += tl.load(values, mask, 0.0)
+    return total
+
+
+@triton.jit(do_not_specialize=["n", "d", "count", "shares", "programs"])
+def _finish(
+    u: tl.tensor,
+    sigma: tl.tensor,
+    high: tl.tensor,
+    low: tl.tensor,
+    facts: tl.tensor,
+    sums: tl.tensor,
+    pulls: tl.tensor,
+    value: tl.tensor,
     witness: tl.tensor,
     gradient: tl.tensor,
     n: tl.tensor,
     d: tl.tensor,
     count: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    shares: tl.tensor,
+    programs: tl.tensor,
     BLOCK: tl.constexpr,
     FEATURES: tl.constexpr,
-    STEP: tl.constexpr,
-    PARTS: tl.constexpr,
-    STREAMED: tl.constexpr,
-    GRADIENT: tl.constexpr,
 ) -> None:
-    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(n, BLOCK)
-    share, shares = tl.program_id(1), tl.num_programs(1)
-    batch, own_block = program // blocks, program % blocks
-    i = own_block * BLOCK + tl.arange(0, BLOCK)
-    k = tl.program_id(2) * FEATURES + tl.arange(0, FEATURES)
-    first_row, first_output = batch * n, (batch * shares + share) * n
-    x, high, low = x + first_row * d, high + first_row * d, low + first_row * d
-    sigma += batch * count
-    smallest = _smallest(sigma, count)
-    scale = tl.minimum(1 / smallest, 1e38).to(tl.float32)
+    batch, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
+    u += batch * n
+    sums += batch * shares * 2 * height
+    if program == 0:
+        terms = tl.zeros([BLOCK * FEATURES], tl.float64)
+        for start in range(0, n, BLOCK * FEATURES):
+            j = start + tl.arange(0, BLOCK * FEATURES)
+            w = _over_shares(sums + j, 2 * height, shares, j < n) / n / count
+            tl.store(witness + batch * n + j, w, j < n)
+            terms += tl.load(u + j, j < n, 0.0) * w
+        total = tl.sum(terms, 0).to(tl.float32)
+        tl.store(value + batch, tl.where(total < 0, 0, total))  # only rounding takes it below zero
+    else:
+        slices = tl.cdiv(d, FEATURES)
+        i = (program - 1) // slices * BLOCK + tl.arange(0, BLOCK)[:, None]
+        k = (program - 1) % slices * FEATURES + tl.arange(0, FEATURES)[None, :]
+        inside = (i < n) & (k < d)
+        at = (batch * height + i) * width + k
+        y = tl.load(high + at, inside).to(tl.float32) + tl.load(low + at, inside).to(tl.float32)
+        z = y * tl.load(facts + (batch * _FACTS + _UNIT) * height + i)
+        k_sum = _over_shares(sums + height + i, 2 * height, shares, i < n).to(tl.float32)
+        first = pulls + (batch * shares * height + i) * width + k
+        pull = _over_shares(first, tl.cast(height, tl.int64) * width, shares, inside)
+        factor = (tl.load(u + i, i < n) * 2 / n / count).to(tl.float32)
+        scale = _inverse(_smallest(sigma + batch * count, count))
+        tl.store(gradient + (batch * n + i) * d + k, (pull - k_sum * z) * factor * scale, inside)
 
-    norm_i = tl.load(norm + first_row + i, i < n, 0.0)
-    own_i = tl.load(own + first_row + i, i < n, 0.0).to(tl.float32)
-    cell_i = tl.load(cell + first_row + i, i < n, -1).to(tl.int32)
-    stratum_i = tl.load(stratum + first_row + i, i < n, -1).to(tl.int32)
-    poison = 0 * norm_i.to(tl.float64)
-    factor = (tl.load(u + first_row + i, i < n, 0.0) * 2 / smallest / count + poison)[:, None]
-    e_sum, k_sum = poison, tl.zeros([BLOCK], tl.float64)
-    pull = tl.zeros([BLOCK, FEATURES], tl.float64)
-
-    first_block = share.to(tl.int64)
-    if not GRADIENT:
-        first_block += own_block
-    for block in range(first_block, blocks, shares):
-        left = tl.cast(block, tl.int64) * BLOCK
-        j = left + tl.arange(0, BLOCK)
-        u_j = tl.load(u + first_row + j, j < n, 0.0)[None, :]
-        cell_j = tl.load(cell + first_row + j, j < n, -2).to(tl.int32)
-        stratum_j = tl.load(stratum + first_row + j, j < n, -2).to(tl.int32)
-        sign = tl.where(stratum_i[:, None] == stratum_j[None, :], -1.0, 0.0)
-        sign = tl.where(cell_i[:, None] == cell_j[None, :], own_i[:, None], sign)
-        sign = tl.where(i[:, None] == j[None, :], 0.0, sign)
-
-        if PARTS:
-            gram = tl.zeros([BLOCK, BLOCK], tl.float32)
-            for part in range(PARTS):
-                gram += _block(parts + (batch * PARTS + part) * n * n, i, j, n, n)
-        else:
-            gram = _gram(high, low, i, j, n, d, 0, STEP, BLOCK, STEP)
-        size = norm_i[:, None] + tl.load(norm + first_row + j, j < n, 0.0)[None, :]
-        a = tl.minimum(gram - size, 0.0)
-        delicate = (a > tl.minimum(1 / 32 - size / 64, 4 - size / 4)) & (sign != 0)
-        exact = tl.max(delicate.to(tl.int32)) > 0
-        if exact:
-            a = _exact_exponents(x, i, left, n, d, scale, BLOCK, STEP)
-        kernel, e = _gaussians(a, sigma, count, smallest)
-        e_tile = tl.sum((sign * e).to(tl.float64) * u_j, 1)
-
-        if GRADIENT:
-            e_sum += e_tile
-            c = (sign * kernel).to(tl.float64) * u_j
-            k_tile = tl.where(exact, 0.0, tl.sum(c, 1))
-            c = c.to(tl.float32)
-            if STREAMED:
-                for start in range(0, d, FEATURES):
-                    piece = start + k
-                    z_i = (_block(high, i, piece, n, d) + _block(low, i, piece, n, d)).to(
-                        tl.float64
-                    )
-                    step = _pull(
-                        x, high, low, c, exact, i, left, piece, n, d, scale, BLOCK, FEATURES
-                    )
-                    at = gradient + (first_output + i[:, None]) * d + piece[None, :]
-                    inside = (i[:, None] < n) & (piece[None, :] < d)
-                    tl.store(
-                        at, tl.load(at, inside) + factor * (step - k_tile[:, None] * z_i), inside
-                    )
-                tl.debug_barrier()  # the next tile reads what this one wrote
-            else:
-                k_sum += k_tile
-                pull += _pull(x, high, low, c, exact, i, left, k, n, d, scale, BLOCK, FEATURES)
-        else:
-            e_sum += tl.where(block == own_block, e_tile, 2 * e_tile)
-
-    tl.store(witness + first_output + i, e_sum / count, (i < n) & (tl.program_id(2) == 0))
-    if GRADIENT and not STREAMED:
-        z = (_block(high, i, k, n, d) + _block(low, i, k, n, d)).to(tl.float64)
-        target = gradient + (first_output + i[:, None]) * d + k[None, :]
-        tl.store(target, factor * (pull - k_sum[:, None] * z), (i[:, None] < n) & (k[None, :] < d))
-
-# %% ../../nbs/kernel/17_gpu.ipynb #e1656568
-PREPARE = {"BLOCK": 16, "FEATURES": 128}
+# %% ../../nbs/kernel/17_gpu.ipynb #48fdaaf4
+PREPARE = {"BLOCK": 8, "FEATURES": 128}
+_MEND = {"BLOCK": 16, "FEATURES": 16}
+_PROGRAMS, _MOST_SHARES = 512, 8  # enough to fill a large GPU; each share holds a gradient
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The compile-time settings for one shape of input."""
+    """The settings for one shape of input."""
 
     block: int  # rows in a tile
-    features: int  # features in a slice of the gradient
-    parts: int  # pieces of a Gram matrix made in advance, or 0
+    features: int  # features in a slice
+    parts: int  # programs that share a block of rows, or 0 for as many as fill the card
     streamed: bool
 
     @classmethod
     def for_shape(cls, n: int, d: int) -> "Launch":
         if d > 128:
-            return cls(16, 128, 16, False) if n <= 256 else cls(64, 64, 0, True)
-        return cls(64, 16 if d <= 16 else 64 if d <= 64 else 128, 0, False)
+            return cls(16, 128, 0, True) if n <= 256 else cls(64, 64, 0, True)
+        # With as many rows as features, each warp holds whole rows and sums them by itself.
+        features = max(16, triton.next_power_of_2(d))
+        return cls(max(64, features), features, 0, False)
 
     def settings(self, want_gradient: bool) -> dict[str, int]:
         """The keyword arguments of `_fused_pass`."""
         return {
             "BLOCK": self.block,
+            "COLUMNS": min(self.block, 32),
             "FEATURES": self.features,
-            "STEP": min(32, self.features),
-            "PARTS": self.parts,
             "STREAMED": self.streamed,
             "GRADIENT": want_gradient,
-            "num_warps": 8 if self.block == 64 else 4,
-            "num_stages": 1,
+            "num_warps": max(4, self.block // 16),
+            "num_stages": 2,
         }
 
-# %% ../../nbs/kernel/17_gpu.ipynb #82464f97
+# %% ../../nbs/kernel/17_gpu.ipynb #1d976cfc
+def _launch(
+    x: Tensor, pairs: Pairs, sigma: Tensor, want_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The value (B,), witness (B, n) and gradient (B, n, d), in four launches."""
+    (batch, n, d), count = x.shape, sigma.shape[1]
+    launch = Launch.for_shape(n, d)
+    settings = launch.settings(want_gradient)
+    blocks = triton.cdiv(n, launch.block)
+    height, width = blocks * launch.block, triton.cdiv(d, launch.features) * launch.features
+    settings["STREAMED"] |= width > launch.features
+    turns = height // settings["COLUMNS"]
+    shares = min(turns, launch.parts or min(_MOST_SHARES, triton.cdiv(_PROGRAMS, batch * blocks)))
+    sizes, stride = (count, height, width), _golden_stride(turns)
+
+    high, low = (x.new_empty(batch, height, width, dtype=torch.float16) for _ in range(2))
+    facts, rho = x.new_empty(batch, _FACTS.value, height), x.new_empty(batch, count)
+    sums = sigma.new_empty(batch, shares, 2, height)
+    pulls = x.new_empty(batch, shares, height if want_gradient else 0, width)
+    value, witness = x.new_empty(batch), sigma.new_empty(batch, n)
+    gradient = x.new_empty(batch, n if want_gradient else 0, d)
+    with torch.cuda.device_of(x):
+        grid = (batch * height // PREPARE["BLOCK"],)
+        _prepare[grid](x, *pairs, sigma, high, low, facts, rho, n, d, *sizes, **PREPARE)
+        partial = facts, rho, sums, pulls
+        _fused_pass[batch * blocks, shares](high, low, *partial, *sizes, stride, **settings)
+        same = {"COLUMNS": settings["COLUMNS"], "GRADIENT": want_gradient}
+        _mend[batch * height // _MEND["BLOCK"], shares](
+            x, sigma, *partial, n, d, *sizes, stride, **same, **_MEND
+        )
+        pieces = triton.cdiv(n, PREPARE["BLOCK"]) * triton.cdiv(d, PREPARE["FEATURES"])
+        programs = 1 + pieces * want_gradient
+        inputs, outputs = (
+            (pairs.u, sigma, high, low, facts, sums, pulls),
+            (value, witness, gradient),
+        )
+        _finish[(batch * programs,)](*inputs, *outputs, n, d, *sizes, shares, programs, **PREPARE)
+    return value, witness, gradient
+
+# %% ../../nbs/kernel/17_gpu.ipynb #b2a84f40
 def triton_pass(
     x: Tensor, pairs: Pairs, sigma: Tensor, want_gradient: bool
 ) -> tuple[Tensor, Tensor]:
-    """Witness (B, n) and gradient (B, n, d). Without the gradient, only u · witness is meaningful."""
+    """Witness (B, n) and gradient (B, n, d), for contiguous tensors."""
+    _check_device(x)
+    return _launch(x, pairs, sigma, want_gradient)[1:]
+
+
+def _check_device(x: Tensor) -> None:
     if not x.is_cuda and isinstance(_fused_pass, triton.JITFunction):
         raise ValueError(
             f"backend='triton' needs a CUDA tensor, not one on {x.device}"
             " (or TRITON_INTERPRET=1 before Triton is imported)"
         )
-    (batch, n, d), count = x.shape, sigma.shape[1]
-    launch = Launch.for_shape(n, d)
-    settings, blocks = launch.settings(want_gradient), triton.cdiv(n, launch.block)
-    slices = triton.cdiv(d, launch.features) if launch.parts and want_gradient else 1
-    # Enough programs to fill a large GPU, for at most eight copies of the gradient.
-    shares = min(blocks, 8, triton.cdiv(512, batch * blocks * slices))
-
-    high, low, norm = torch.empty_like(x), torch.empty_like(x), x.new_empty(batch, n)
-    parts = x.new_empty(batch, launch.parts, n, n) if launch.parts else norm
-    witness = pairs.u.new_empty(batch, shares, n)
-    allocate = pairs.u.new_zeros if launch.streamed else pairs.u.new_empty
-    gradient = allocate(batch, shares, n if want_gradient else 0, d)
-    with torch.cuda.device_of(x):
-        mean = x.mean(1, dtype=torch.float64)
-        grid = (batch * triton.cdiv(n, PREPARE["BLOCK"]),)
-        _prepare[grid](x, mean, sigma, high, low, norm, n, d, count, **PREPARE)
-        if launch.parts:
-            _gram_parts[(batch * blocks, blocks, launch.parts)](
-                high, low, parts, n, d, launch.block, settings["STEP"], launch.parts
-            )
-        _fused_pass[(batch * blocks, shares, slices)](
-            x, high, low, norm, parts, *pairs, sigma, witness, gradient, n, d, count, **settings
-        )
-    return witness.sum(1), gradient.sum(1).float()

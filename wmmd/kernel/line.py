@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['waves_needed', 'line_pass']
 
-# %% ../../nbs/kernel/15_line.ipynb #43abe83c
+# %% ../../nbs/kernel/15_line.ipynb #25b4ba9a
 import math
 
 import numpy as np
 
-from .simd import compiled, worker
+from .simd import compiled, inlined, worker
 
-# %% ../../nbs/kernel/15_line.ipynb #7ce2c028
+# %% ../../nbs/kernel/15_line.ipynb #3cb38e7e
 _REACH = 9.0
 
 
@@ -20,48 +20,70 @@ def waves_needed(span: float) -> float:
     """M, for points that span this many bandwidths."""
     return (span + _REACH) * _REACH / (2 * math.pi) + 1
 
-# %% ../../nbs/kernel/15_line.ipynb #b6fad473
+
+_waves_needed = inlined(waves_needed)
+
+# %% ../../nbs/kernel/15_line.ipynb #72cd1353
+@compiled()
+def _boxes(x: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:
+    """z and the box of each of the sorted values `x`. Boxes of different runs are not neighbours."""
+    z, box = np.zeros(len(x)), np.ones(len(x), np.int64)
+    origin, first_box = x[0], 1
+    for i in range(1, len(x)):
+        if x[i] - x[i - 1] > _REACH * sigma:
+            origin, first_box = x[i], box[i - 1] + 2
+        z[i] = (x[i] - origin) / sigma
+        box[i] = first_box + int(z[i] * (1 / _REACH))
+    return z, box
+
+# %% ../../nbs/kernel/15_line.ipynb #7d63a4d3
+_U, _REAL, _IMAG, _TURN_REAL, _TURN_IMAG, _WITNESS, _SLOPE = range(7)  # the rows of `state`
+
+
 @worker
-def _exchange(state: np.ndarray, start: int, stop: int, c: float, frequency: float) -> None:
-    """Add one wave's terms, times `c`, for all pairs of rows in a slice."""
-    u, real, imag = state[0, start:stop], state[1, start:stop], state[2, start:stop]
-    witness, slope = state[3, start:stop], state[4, start:stop]
-    mass = sum_real = sum_imag = 0.0
-    for i in range(len(u)):
-        mass += u[i]
-        sum_real += u[i] * real[i]
-        sum_imag += u[i] * imag[i]
-    for i in range(len(u)):
-        witness[i] += c * (real[i] * (sum_real + mass) + imag[i] * sum_imag + sum_real)
-        slope[i] += c * frequency * ((real[i] + 1) * sum_imag - imag[i] * (sum_real + mass))
+def _set_turns(state: np.ndarray, period: float) -> None:
+    """From z in the row of the real parts, make the first wave's v."""
+    turn_real, turn_imag = state[_TURN_REAL], state[_TURN_IMAG]
+    for i in range(len(turn_real)):
+        turns = turn_real[i] * (1 / period)
+        half = math.pi * (turns - np.rint(turns))  # half the angle, within ±π/2
+        sine = cosine = 1.0
+        for k in range(22, 0, -2):
+            sine = 1 - sine * (half * half) * (1 / (k * (k + 1)))
+            cosine = 1 - cosine * (half * half) * (1 / (k * (k - 1)))
+        turn_real[i], turn_imag[i] = -2 * (half * sine) ** 2, 2 * half * sine * cosine
 
-# %% ../../nbs/kernel/15_line.ipynb #3a70154a
-@compiled()
-def _sum_waves(
-    z: np.ndarray, u: np.ndarray, edges: np.ndarray, signs: np.ndarray, step: float
-) -> np.ndarray:
-    """The witness and its slope, over slices `edges` whose pairs count `signs` times."""
-    n = len(z)
-    state, turn = np.zeros((5, n)), np.empty((2, n))
-    for i in range(n):
-        state[0, i] = u[i]
-        sine = math.sin(step * z[i] / 2)  # of an angle within ±π/2
-        turn[0, i], turn[1, i] = -2 * sine * sine, 2 * sine * math.sqrt(1 - sine * sine)
-    real, imag, turn_real, turn_imag = state[1], state[2], turn[0], turn[1]
-    for m in range(1, math.ceil(_REACH / step) + 1):
-        for i in range(n):
-            a, b = real[i], imag[i]
-            real[i] = a + turn_real[i] + (a * turn_real[i] - b * turn_imag[i])
-            imag[i] = b + turn_imag[i] + (a * turn_imag[i] + b * turn_real[i])
-        c = step * math.sqrt(2 / math.pi) * math.exp(-0.5 * (m * step) ** 2)
-        for k in range(len(signs)):
-            _exchange(state, edges[k, 0], edges[k, 1], c * signs[k], m * step)
-    return state[3:]
 
-# %% ../../nbs/kernel/15_line.ipynb #173bc94c
+@worker
+def _send(state: np.ndarray, start: int, stop: int) -> complex:
+    """Move a slice of rows on to the next wave, and give Σ u v."""
+    u, real, imag = state[_U, start:stop], state[_REAL, start:stop], state[_IMAG, start:stop]
+    turn_real, turn_imag = state[_TURN_REAL, start:stop], state[_TURN_IMAG, start:stop]
+    sum_real = sum_imag = 0.0
+    for i in range(len(u)):
+        a = real[i] + turn_real[i] + (real[i] * turn_real[i] - imag[i] * turn_imag[i])
+        b = imag[i] + turn_imag[i] + (real[i] * turn_imag[i] + imag[i] * turn_real[i])
+        real[i], imag[i] = a, b
+        sum_real += u[i] * a
+        sum_imag += u[i] * b
+    return complex(sum_real, sum_imag)
+
+
+@worker
+def _receive(
+    state: np.ndarray, start: int, stop: int, wave: complex, mass: float, frequency: float
+) -> None:
+    """Add one wave's terms to a slice, given c Σ u S v and c Σ u S over the rows near it."""
+    real, imag = state[_REAL, start:stop], state[_IMAG, start:stop]
+    witness, slope = state[_WITNESS, start:stop], state[_SLOPE, start:stop]
+    for i in range(len(real)):
+        witness[i] += real[i] * (wave.real + mass) + imag[i] * wave.imag + wave.real
+        slope[i] += frequency * ((real[i] + 1) * wave.imag - imag[i] * (wave.real + mass))
+
+# %% ../../nbs/kernel/15_line.ipynb #ed41a9dc
 @compiled()
-def _slices(own: np.ndarray, cell: np.ndarray, stratum: np.ndarray) -> tuple:
-    """The rows in order of cell, and the edges and sign of each cell and stratum."""
+def _slices(cell: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in order of cell, and the edges of the slices in that order."""
     n = len(cell)
     starts, order = np.zeros(n + 1, np.int64), np.empty(n, np.int64)
     for c in cell:
@@ -71,36 +93,128 @@ def _slices(own: np.ndarray, cell: np.ndarray, stratum: np.ndarray) -> tuple:
     for i in range(n):
         order[starts[cell[i]]] = i
         starts[cell[i]] += 1
-    edges, signs, count = np.empty((2 * n, 2), np.int64), np.empty(2 * n), 0
-    for ids, is_cell in ((cell, True), (stratum, False)):
-        start = 0
-        for stop in range(1, n + 1):
-            if stop == n or ids[order[stop]] != ids[order[start]]:
-                edges[count, 0], edges[count, 1] = start, stop
-                signs[count] = own[order[start]] + 1 if is_cell else -1
-                start, count = stop, count + 1
-    return order, edges[:count], signs[:count]
+    edges, count = starts, 1
+    edges[0] = 0
+    for k in range(1, n + 1):
+        if k == n or cell[order[k]] != cell[order[k - 1]] or box[order[k]] != box[order[k - 1]]:
+            edges[count] = k
+            count += 1
+    return order, edges[:count]
 
-# %% ../../nbs/kernel/15_line.ipynb #ff3048f9
+# %% ../../nbs/kernel/15_line.ipynb #f1d23b46
+@inlined
+def _exchange(
+    sent: np.ndarray,
+    heard: np.ndarray,
+    cell: np.ndarray,
+    box: np.ndarray,
+    cells: float,
+    by_box: np.ndarray,
+) -> None:
+    """For each slice of a stratum, the sum of S × `sent` over the slices near it."""
+    for s in range(len(sent)):
+        by_box[box[s]] += sent[s]
+    for s in range(len(sent)):
+        near, b = sent[s], box[s]
+        if s > 0 and cell[s - 1] == cell[s] and box[s - 1] == b - 1:
+            near += sent[s - 1]
+        if s + 1 < len(sent) and cell[s + 1] == cell[s] and box[s + 1] == b + 1:
+            near += sent[s + 1]
+        heard[s] = cells * near - (by_box[b - 1] + by_box[b] + by_box[b + 1])
+    for b in box:
+        by_box[b] = 0
+
+# %% ../../nbs/kernel/15_line.ipynb #8fa3c4bf
+@compiled()
+def _sum_stratum(
+    state: np.ndarray,
+    edges: np.ndarray,
+    cell: np.ndarray,
+    box: np.ndarray,
+    cells: float,
+    span: float,
+    by_box: np.ndarray,
+) -> None:
+    """Fill in the witness and its slope for the slices of one stratum."""
+    count = len(cell)
+    sent, heard = np.empty(count, np.complex128), np.empty(count, np.complex128)
+    near, by_cell, in_stratum = np.empty(count), np.zeros(cell[-1] - cell[0] + 1), 0.0
+    for s in range(count):
+        sent[s] = mass = state[_U, edges[s] : edges[s + 1]].sum()
+        by_cell[cell[s] - cell[0]] += mass
+        in_stratum += mass
+    _exchange(sent, heard, cell, box, cells, by_box)
+    for s in range(count):  # E is -1 for all rows that are not near
+        near[s] = heard[s].real
+        everywhere = cells * by_cell[cell[s] - cell[0]] - in_stratum
+        state[_WITNESS, edges[s] : edges[s + 1]] = near[s] - everywhere
+
+    step = 2 * math.pi / (span + _REACH)
+    for m in range(1, int(_waves_needed(span)) + 1):
+        for s in range(count):
+            sent[s] = _send(state, edges[s], edges[s + 1])
+        _exchange(sent, heard, cell, box, cells, by_box)
+        c = step * math.sqrt(2 / math.pi) * math.exp(-0.5 * (m * step) ** 2)
+        for s in range(count):
+            _receive(state, edges[s], edges[s + 1], c * heard[s], c * near[s], m * step)
+
+# %% ../../nbs/kernel/15_line.ipynb #f044d32b
+@compiled()
+def _sum_waves(
+    z: np.ndarray,
+    box: np.ndarray,
+    pairs: tuple,
+    span: float,
+    witness: np.ndarray,
+    slope: np.ndarray,
+) -> None:
+    """Write the witness and u times its slope in z. No two near rows are over `span` apart."""
+    u, own, cell, stratum = pairs
+    order, edges = _slices(cell, box)
+    state, by_box = np.zeros((7, len(z))), np.zeros(box[-1] + 2, np.complex128)
+    for k, i in enumerate(order):
+        state[_U, k], state[_TURN_REAL, k] = u[i], z[i]
+    _set_turns(state, span + _REACH)
+    heads, first = order[edges[:-1]], 0
+    for last in range(1, len(heads) + 1):
+        if last == len(heads) or stratum[heads[last]] != stratum[heads[first]]:
+            rows, cells = heads[first:last], own[heads[first]] + 1
+            _sum_stratum(state, edges[first:], cell[rows], box[rows], cells, span, by_box)
+            first = last
+    for k, i in enumerate(order):
+        witness[i], slope[i] = state[_WITNESS, k], u[i] * state[_SLOPE, k]
+
+# %% ../../nbs/kernel/15_line.ipynb #d95b16f1
+def _one_bandwidth(x: np.ndarray, pairs: tuple, sigma: float) -> np.ndarray:
+    """The witness and the gradient, stacked, for float64 values `x`."""
+    found, low = np.empty((2, len(x))), x.min()
+    span = float(x.max() - low) / sigma
+    if span <= 2 * _REACH:
+        _sum_waves((x - low) / sigma, np.ones(len(x), np.int64), pairs, span, *found)
+    else:
+        order = x.argsort()
+        z, box = _boxes(x.take(order), sigma)
+        in_order = tuple(part.take(order) for part in pairs)
+        _sum_waves(z, box, in_order, min(z.max(), 2 * _REACH), *found)
+        for row in found:
+            row.put(order, row.copy())
+    found[1] *= 2 / sigma
+    return found
+
+
 def line_pass(
     x: np.ndarray, pairs: tuple, sigma: np.ndarray, witness: np.ndarray, gradient: np.ndarray
 ) -> bool:
     """Fill the outputs for `x` shaped (B, n, 1), or return False if tiles should do the work."""
-    n, lows, highs = x.shape[1], x.min((1, 2)).tolist(), x.max((1, 2)).tolist()
-    spans = [high - low for low, high in zip(lows, highs, strict=True)]
-    if not all(
-        waves_needed(span / float(s.min())) <= n / 4 for span, s in zip(spans, sigma, strict=True)
-    ):
-        return False  # as it does for NaN
-    for b, (low, span) in enumerate(zip(lows, spans, strict=True)):
-        u, own, cell, stratum = (part[b] for part in pairs)
-        order, edges, signs = _slices(own, cell, stratum)
-        centred, u = x[b, :, 0].take(order).astype(np.float64) - (low + span / 2), u.take(order)
-        found = slope = np.zeros(n)
-        for s in sigma[b]:
-            waves = _sum_waves(centred / s, u, edges, signs, 2 * math.pi / (span / s + _REACH))
-            found, slope = found + waves[0], slope + waves[1] * (2 / s)
-        witness[b].put(order, found / sigma.shape[1])
+    if not np.abs(x).max() < np.float64(1e300):
+        return False  # tiles know what to do with NaN
+    for b, bandwidths in enumerate(sigma.tolist()):
+        values, own_pairs = x[b, :, 0].astype(np.float64), tuple(part[b] for part in pairs)
+        found = _one_bandwidth(values, own_pairs, bandwidths[0])
+        for bandwidth in bandwidths[1:]:
+            found += _one_bandwidth(values, own_pairs, bandwidth)
+        found /= len(bandwidths)
+        witness[b] = found[0]
         if gradient.size:
-            gradient[b].put(order, u * slope / sigma.shape[1])
+            gradient[b, :, 0] = found[1]
     return True

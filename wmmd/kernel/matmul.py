@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ROWS', 'matmul']
 
-# %% ../../nbs/kernel/13_matmul.ipynb #fbbf8227
+# %% ../../nbs/kernel/13_matmul.ipynb #dfa06a15
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from numba.extending import intrinsic
 
 from .simd import VECTOR_BYTES, broadcast, lane_count
 
-# %% ../../nbs/kernel/13_matmul.ipynb #be1fc0b3
+# %% ../../nbs/kernel/13_matmul.ipynb #636f40e8
 ROWS = VECTOR_BYTES // 16
 
 
@@ -29,10 +30,20 @@ def _prefetch(builder: Any, pointer: Any, offset: int) -> None:
 
 
 def _emit_product(
-    context: Any, builder: Any, signature: Any, args: Any, width: int, height: int, span: tuple
+    context: Any,
+    builder: Any,
+    signature: Any,
+    args: Any,
+    width: int,
+    height: int,
+    span: tuple,
+    factors: Callable[..., tuple] = lambda a, b, row: (a, b),
 ) -> None:
-    """Write the loops for blocks of `height` rows and `width` columns, over a `span` of rows."""
-    kinds, (row_stride, stride, add), index = signature.args[:3], args[3:], cgutils.intp_t
+    """Write the loops for blocks of `height` rows and `width` columns, over a `span` of rows.
+
+    `factors` gives the two vectors to multiply, from those of A and B and the row of the output.
+    """
+    kinds, (row_stride, stride, add), index = signature.args[:3], args[3:6], cgutils.intp_t
     out, a, b = (
         context.make_array(k)(context, builder, v) for k, v in zip(kinds, args, strict=False)
     )
@@ -56,9 +67,9 @@ def _emit_product(
                 _prefetch(builder, builder.gep(column, [builder.mul(stride, index(8))]), 0)
             for row, slot in enumerate(sums):
                 a_value = builder.load(builder.gep(column, [builder.mul(row_stride, index(row))]))
-                product = builder.fmul(
-                    broadcast(builder, a_value, width), b_row, flags=["contract"]
-                )
+                a_row = broadcast(builder, a_value, width)
+                pair = factors(a_row, b_row, builder.add(top, index(row)))
+                product = builder.fmul(*pair, flags=["contract"])
                 builder.store(builder.fadd(builder.load(slot), product, flags=["contract"]), slot)
         with builder.if_else(add) as branches:
             for branch, adding in zip(branches, (True, False), strict=True):
@@ -69,7 +80,11 @@ def _emit_product(
                             result = builder.fadd(builder.load(target, align=4), result)
                         builder.store(result, target, align=4)
 
-# %% ../../nbs/kernel/13_matmul.ipynb #d6986277
+# %% ../../nbs/kernel/13_matmul.ipynb #5b77c5bc
+def _extent(context: Any, builder: Any, kind: Any, array: Any, axis: int) -> Any:
+    return builder.extract_value(context.make_array(kind)(context, builder, array).shape, axis)
+
+
 @intrinsic
 def matmul(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, add: Any) -> Any:
     """Set `out` to `a @ b`, or add that to it. Its height is a multiple of 2 `ROWS`.
@@ -79,8 +94,8 @@ def matmul(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, a
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         width, index = lane_count(b), cgutils.intp_t
-        rows = builder.extract_value(context.make_array(out)(context, builder, args[0]).shape, 0)
-        columns = builder.extract_value(context.make_array(b)(context, builder, args[2]).shape, 1)
+        rows = _extent(context, builder, out, args[0], 0)
+        columns = _extent(context, builder, b, args[2], 1)
         blocks = partial(_emit_product, context, builder, signature, args)
         with builder.if_else(builder.icmp_signed("==", columns, index(width))) as (full, half):
             with full:
@@ -91,3 +106,43 @@ def matmul(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, a
                 blocks(width // 2, 2 * ROWS, (index(0), rows))
 
     return types.void(out, a, b, types.intp, types.intp, types.boolean), emit
+
+# %% ../../nbs/kernel/13_matmul.ipynb #99f2c9c3
+@intrinsic
+def _distances(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, add: Any) -> Any:
+    """Like `matmul`, for the squared distances of the rows of `a` from the columns of `b`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def step_twice(a_row: Any, b_row: Any, row: Any) -> tuple:
+            return (builder.fsub(b_row, a_row),) * 2
+
+        span = cgutils.intp_t(0), _extent(context, builder, out, args[0], 0)
+        _emit_product(context, builder, signature, args, lane_count(b), ROWS, span, step_twice)
+
+    return types.void(out, a, b, types.intp, types.intp, types.boolean), emit
+
+# %% ../../nbs/kernel/13_matmul.ipynb #ff322385
+@intrinsic
+def _matmul_from(
+    typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, add: Any, origin: Any
+) -> Any:
+    """Like `matmul`, but row i of the output sees `b - origin[i]`. `origin` is contiguous."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        origins = context.make_array(origin)(context, builder, args[6]).data
+
+        def from_origin(a_row: Any, b_row: Any, row: Any) -> tuple:
+            pointer = builder.gep(builder.bitcast(origins, b_row.type.as_pointer()), [row])
+            return a_row, builder.fsub(b_row, builder.load(pointer, align=4))
+
+        width, index = lane_count(b), cgutils.intp_t
+        span = index(0), _extent(context, builder, out, args[0], 0)
+        columns = _extent(context, builder, b, args[2], 1)
+        blocks = partial(_emit_product, context, builder, signature, args)
+        with builder.if_else(builder.icmp_signed("==", columns, index(width))) as (full, half):
+            with full:
+                blocks(width, ROWS // 2, span, from_origin)
+            with half:
+                blocks(width // 2, ROWS, span, from_origin)
+
+    return types.void(out, a, b, types.intp, types.intp, types.boolean, origin), emit

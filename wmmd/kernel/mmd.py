@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Sigma', 'median_distance', 'mmd2', 'MMDLoss']
 
-# %% ../../nbs/kernel/19_mmd.ipynb #2bc4e548
+# %% ../../nbs/kernel/19_mmd.ipynb #c49b3a62
 import math
 from collections.abc import Sequence
+from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 from numbers import Real
 from typing import Any
@@ -17,20 +19,38 @@ import torch
 from torch import Tensor, nn
 
 from .distributed import gather_rows
-from .op import pair_sum
+from wmmd.kernel.op import (
+    _as_numbers,
+    _best_backend,
+    _is_transformed,
+    _outside_transforms,
+    _with_gradient,
+    pair_sum,
+)
 from .pairs import pair_up, unbiased_correction
 from .reference import reference_mmd2
+from .torch_tiles import _has_float64
 
-# %% ../../nbs/kernel/19_mmd.ipynb #2bf0b5e0
+# %% ../../nbs/kernel/19_mmd.ipynb #fd75bd1e
 def _require(condition: Tensor, message: str) -> None:
-    if condition.is_cuda or torch.compiler.is_compiling():
-        torch._assert_async(condition.all(), message)
-    elif not condition.all():
-        raise ValueError(message)
+    def check(holds: Tensor) -> Tensor:
+        every = holds if holds.numel() == 1 else holds.all()
+        if holds.is_cuda or holds.is_meta or torch.compiler.is_compiling():
+            torch._assert_async(every, message)
+        elif not every:
+            raise ValueError(message)
+        return holds
+
+    _outside_transforms(check, condition)
+
+
+def _home(x: Tensor) -> torch.device:
+    """Where labels, weights and bandwidths are kept: with `x`, if float64 is to be had there."""
+    return x.device if _has_float64(x.device) else torch.device("cpu")
 
 
 def _per_row(name: str, values: Any, x: Tensor) -> Tensor:
-    """A tensor on x's device, with one entry for each row."""
+    """A tensor with one entry for each row."""
     if not isinstance(values, Tensor):
         array = np.array(values)
         if array.dtype.kind in "OUS" and name != "weights":
@@ -38,12 +58,12 @@ def _per_row(name: str, values: Any, x: Tensor) -> Tensor:
                 raise ValueError(f"{name} has missing values")
             array = np.unique(array, return_inverse=True)[1].reshape(array.shape)
         values = torch.from_numpy(array)
-    if values.shape not in (x.shape[-2:-1], x.shape[:-1]):
+    if values.shape != x.shape[:-1] and values.shape != x.shape[-2:-1]:
         raise ValueError(
             f"{name} has shape {tuple(values.shape)}, but x has shape {tuple(x.shape)}:"
             f" give one entry for each of its {x.shape[-2]} rows"
         )
-    return values if values.device == x.device else values.to(x.device)
+    return values if values.is_cpu and x.is_cpu else values.to(_home(x))
 
 
 def _labels(name: str, values: Any, x: Tensor) -> Tensor:
@@ -52,19 +72,46 @@ def _labels(name: str, values: Any, x: Tensor) -> Tensor:
         _require(labels == labels.round(), f"{name} must be labels, but has fractions or NaN")
     return labels if labels.dtype == torch.int64 else labels.long()
 
-# %% ../../nbs/kernel/19_mmd.ipynb #a32c4a85
+# %% ../../nbs/kernel/19_mmd.ipynb #a11930c6
+_MEDIAN_ROWS = 1024
+
+
+def _thinned(x: Tensor) -> Tensor:
+    n, d = x.shape
+    if n <= _MEDIAN_ROWS:
+        return x
+    direction = torch.arange(1, d + 1, dtype=torch.float64, device=x.device).sin()
+    ranks = (2 * torch.arange(_MEDIAN_ROWS, device=x.device) + 1) * n // (2 * _MEDIAN_ROWS)
+    return x[(x.double() @ direction).argsort()[ranks]]
+
+
 def median_distance(x: Tensor) -> Tensor:
     """The median non-zero distance between the rows of `x`, as a 0-d float64 tensor."""
-    x = x.detach().double()
-    n, d = x.shape
-    if n > 1024:
-        direction = torch.arange(1, d + 1, dtype=x.dtype, device=x.device).sin()
-        x = x[(x @ direction).argsort()[(2 * torch.arange(1024, device=x.device) + 1) * n // 2048]]
-    distances = torch.pdist(x)
+    distances = torch.pdist(_thinned(x.detach().to(_home(x))).double())
     usable = (distances > 0) & (distances < torch.inf)
     return torch.where(usable, distances, torch.nan).nanmedian().nan_to_num(1)
 
-# %% ../../nbs/kernel/19_mmd.ipynb #d92deede
+# %% ../../nbs/kernel/19_mmd.ipynb #433477ff
+@cache
+def _kernel(name: str) -> Any:
+    return import_module(f"wmmd.kernel.{name}")
+
+
+def _cpu_median(x: Tensor) -> float:
+    found = _kernel("median")._quick_median(_thinned(x).numpy(force=True))
+    return found or median_distance(x).item()
+
+
+def _medians(x: Tensor, quick: bool) -> Tensor:
+    """The median distance in each problem, for any leading axes."""
+    problems = x.detach().reshape(-1, *x.shape[-2:])
+    if quick:
+        found = torch.tensor([_cpu_median(rows) for rows in problems], dtype=torch.float64)
+    else:
+        found = torch.stack([median_distance(rows) for rows in problems])
+    return found.view(x.shape[:-2])
+
+# %% ../../nbs/kernel/19_mmd.ipynb #2ed52271
 def _check_sigma(sigma: Any) -> None:
     """Refuse anything but "median" or positive, finite bandwidths."""
     if type(sigma) in (float, int) and 0 < sigma < math.inf:
@@ -86,51 +133,108 @@ def _listed(sigma: Any) -> list:
     return list(sigma) if isinstance(sigma, list | tuple) else [sigma]
 
 
-def _bandwidths(sigma: Any, x: Tensor) -> Tensor:
+def _bandwidths(sigma: Any, x: Tensor, quick: bool = False) -> Tensor:
     """The bandwidths of each problem of the batch `x`, shaped (B, bandwidths)."""
     if isinstance(sigma, str):
-        return torch.stack([median_distance(rows) for rows in x])[:, None]
+        return _outside_transforms(partial(_medians, quick=quick), x)[:, None]
     if isinstance(sigma, Tensor):
         if sigma.ndim == 2 and len(sigma) != len(x):
             raise ValueError(f"sigma has {len(sigma)} rows for a batch of {len(x)}")
-        return torch.atleast_2d(sigma).to(x.device, torch.float64).expand(len(x), -1)
+        return torch.atleast_2d(sigma).to(_home(x)).double().expand(len(x), -1)
     # Filling on the device spares a copy from the host, which would wait for the GPU.
-    columns = [x.new_full((len(x), 1), float(s), dtype=torch.float64) for s in _listed(sigma)]
+    fill = partial(torch.full, (len(x), 1), dtype=torch.float64, device=_home(x))
+    columns = [fill(float(s)) for s in _listed(sigma)]
     return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
 
-# %% ../../nbs/kernel/19_mmd.ipynb #29b11cc8
+# %% ../../nbs/kernel/19_mmd.ipynb #fa35314a
 _HAS_TRITON = find_spec("triton") is not None
 
 
 def _choose(backend: str, x: Tensor) -> str:
     if backend == "auto":
-        return "triton" if x.is_cuda and _HAS_TRITON and x.dtype != torch.float64 else "cpu"
-    if backend not in ("triton", "cpu", "reference"):
-        raise ValueError(f"backend must be auto, triton, cpu or reference, not {backend!r}")
+        return backend if torch.compiler.is_compiling() else _best_backend(x)
+    if backend not in ("triton", "cpu", "torch", "reference"):
+        raise ValueError(f"backend must be auto, triton, cpu, torch or reference, not {backend!r}")
     if backend == "triton" and not _HAS_TRITON:
         raise ImportError("backend='triton' needs the triton package, which is not installed")
     if backend == "triton" and x.dtype == torch.float64:
-        raise ValueError("backend='triton' takes float32 or less, not float64: use backend='cpu'")
+        raise ValueError("backend='triton' takes float32 or less, not float64: use backend='torch'")
     return backend
 
+# %% ../../nbs/kernel/19_mmd.ipynb #f2f3a68e
+_BAD_WEIGHTS = "weights must be finite and not negative"
 
-def _direct(
+
+def _is_plain(x: Tensor, weights: Tensor | None) -> bool:
+    return (
+        type(x) in (Tensor, nn.Parameter)
+        and not (weights is not None and weights.requires_grad)
+        and not _is_transformed()
+    )
+
+
+def _short_cpu(
     x: Tensor, groups: Tensor, weights: Tensor | None, strata: Tensor | None, sigma: Any
 ) -> Tensor | None:
-    """The value by the short way to the CPU kernel, if that applies."""
-    if type(x) not in (Tensor, nn.Parameter) or (
-        weights is not None and (weights.requires_grad or weights.dtype == torch.bfloat16)
-    ):
-        return None
-    from wmmd.kernel.direct import direct_mmd2
-
-    if isinstance(sigma, Tensor | str):
-        widths = _bandwidths(sigma, x.reshape(-1, *x.shape[-2:])).contiguous().numpy()
+    if x.ndim == 2 and type(sigma) in (float, int, str):
+        widths = np.array([[_cpu_median(x) if sigma == "median" else sigma]], float)
     else:
-        widths = np.array([_listed(sigma)] * math.prod(x.shape[:-2]), float)
-    return direct_mmd2(x, groups, weights, strata, widths)
+        widths = _bandwidths(sigma, x if x.ndim == 3 else x[None], True).contiguous().numpy()
+    return _kernel("direct").direct_mmd2(x, groups, weights, strata, widths)
 
-# %% ../../nbs/kernel/19_mmd.ipynb #92b57b90
+
+def _short_triton(
+    x: Tensor, groups: Tensor, weights: Tensor | None, strata: Tensor | None, sigma: Any
+) -> Tensor:
+    _kernel("gpu")._check_device(x)
+    points = x.detach().contiguous().view(-1, *x.shape[-2:])
+    given = groups, None if weights is None else _as_numbers(weights), strata
+    per_row = (None if t is None else t.expand(points.shape[:2]).contiguous() for t in given)
+    pairs, valid = _kernel("gpu_labels")._triton_pair_up(*per_row)
+    if weights is not None:
+        _require(valid, _BAD_WEIGHTS)
+    widths, want_gradient = _bandwidths(sigma, points), x.requires_grad and torch.is_grad_enabled()
+    value, _, gradient = _kernel("gpu")._launch(points, pairs, widths.contiguous(), want_gradient)
+    value = value.view(x.shape[:-2]).detach()  # autograd forbids changing a view in place
+    return _with_gradient(x, (value, gradient.view(x.shape))) if want_gradient else value
+
+# %% ../../nbs/kernel/19_mmd.ipynb #9abf1a27
+def _general(
+    x: Tensor,
+    groups: Tensor,
+    weights: Tensor | None,
+    strata: Tensor | None,
+    sigma: Any,
+    unbiased: bool,
+    backend: str,
+) -> Tensor:
+    if weights is None:
+        weights = torch.ones_like(groups, dtype=torch.float64)
+    else:
+        weights = weights.double()
+        _require((weights >= 0) & (weights < torch.inf), _BAD_WEIGHTS)
+    batched = x.ndim == 3
+    x = x if batched else x[None]
+    widths = _bandwidths(sigma, x, backend == "cpu" and not torch.compiler.is_compiling())
+    groups, weights = (t.expand(x.shape[:2]).contiguous() for t in (groups, weights))
+    strata = None if strata is None else strata.expand(x.shape[:2]).contiguous()
+    if backend == "reference":
+        strata = 0 * groups if strata is None else strata
+        problems = zip(x.to(_home(x)), groups, weights, strata, widths, strict=True)
+        value = torch.stack([reference_mmd2(*problem, unbiased) for problem in problems])
+    else:
+        pairs = pair_up(groups, weights, strata)
+        value = pair_sum(x, pairs, widths, backend)
+        if unbiased:
+            value = value + pair_sum(x, unbiased_correction(pairs), widths, backend)
+    if not unbiased:
+        value = value.clamp_min(0)  # only rounding can take it below zero
+    return (value if batched else value.squeeze(0)).to(x.dtype)
+
+
+_SHORT_WAYS = {"cpu": _short_cpu, "triton": _short_triton}
+
+# %% ../../nbs/kernel/19_mmd.ipynb #059d7ca9
 Sigma = float | Sequence[float] | Tensor | str
 
 
@@ -156,7 +260,7 @@ def mmd2(
         raise ValueError(
             f"x must be real, not empty, and (n,), (n, d) or (B, n, d), not {x.dtype} {tuple(x.shape)}"
         )
-    device, batched, backend = x.device, x.ndim == 3, _choose(backend, x)
+    device, backend = x.device, _choose(backend, x)
     x = x[:, None] if x.ndim == 1 else x
     x = x if x.dtype in (torch.float32, torch.float64) else x.float()
     x = x.cpu() if backend == "cpu" and not x.is_cpu else x
@@ -164,33 +268,12 @@ def mmd2(
     strata = None if strata is None else _labels("strata", strata, x)
     weights = None if weights is None else _per_row("weights", weights, x)
     _check_sigma(sigma)
-    if backend == "cpu" and not unbiased and not torch.compiler.is_compiling():
-        value = _direct(x, groups, weights, strata, sigma)
-        if value is not None:
-            return value if device.type == "cpu" else value.to(device)
-
-    if weights is None:
-        weights = torch.ones_like(groups, dtype=torch.float64)
-    else:
-        weights = weights.double()
-        _require((weights >= 0) & (weights < torch.inf), "weights must be finite and not negative")
-    x = x if batched else x[None]
-    widths = _bandwidths(sigma, x)
-    groups, weights = (t.expand(x.shape[:2]).contiguous() for t in (groups, weights))
-    strata = None if strata is None else strata.expand(x.shape[:2]).contiguous()
-    if backend == "reference":
-        problems = zip(
-            x, groups, weights, 0 * groups if strata is None else strata, widths, strict=True
-        )
-        value = torch.stack([reference_mmd2(*problem, unbiased) for problem in problems])
-    else:
-        pairs = pair_up(groups, weights, strata)
-        value = pair_sum(x, pairs, widths, backend)
-        if unbiased:
-            value = value + pair_sum(x, unbiased_correction(pairs), widths, backend)
-    if not unbiased:
-        value = value.clamp_min(0)  # only rounding can take it below zero
-    return (value if batched else value.squeeze(0)).to(x.dtype).to(device)
+    value, is_short = None, not unbiased and not torch.compiler.is_compiling()
+    if is_short and backend in _SHORT_WAYS and _is_plain(x, weights):
+        value = _SHORT_WAYS[backend](x, groups, weights, strata, sigma)
+    if value is None:
+        value = _general(x, groups, weights, strata, sigma, unbiased, backend)
+    return value if value.device == device else value.to(device)
 
 # %% ../../nbs/kernel/19_mmd.ipynb #e8a99d9f
 class MMDLoss(nn.Module):

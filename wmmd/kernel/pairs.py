@@ -20,7 +20,7 @@ class Pairs(NamedTuple):
     cell: Tensor  # int64, below n
     stratum: Tensor  # int64, below n
 
-# %% ../../nbs/kernel/11_pairs.ipynb #1d6efed0
+# %% ../../nbs/kernel/11_pairs.ipynb #aec44245
 def _ids(labels: Tensor) -> Tensor:
     """Number the distinct labels with integers below n, without counting them."""
     return torch.searchsorted(labels.sort().values, labels)
@@ -28,9 +28,9 @@ def _ids(labels: Tensor) -> Tensor:
 
 def _totals(values: Tensor, ids: Tensor) -> Tensor:
     """For each row, the sum of `values` over the rows that share its id."""
-    return torch.zeros_like(values).scatter_add_(-1, ids, values).gather(-1, ids)
+    return torch.zeros_like(values).scatter_add(-1, ids, values).gather(-1, ids)
 
-# %% ../../nbs/kernel/11_pairs.ipynb #e563fec6
+# %% ../../nbs/kernel/11_pairs.ipynb #47578b4a
 def pair_up(groups: Tensor, weights: Tensor, strata: Tensor | None) -> Pairs:
     """Coefficients for labels and float64 weights of one shape, differentiable in the weights."""
     cell = _ids(groups)
@@ -41,12 +41,12 @@ def pair_up(groups: Tensor, weights: Tensor, strata: Tensor | None) -> Pairs:
     p = weights / total.masked_fill(total == 0, torch.inf)
     # Each cell's shares sum to one, so sums of shares count cells.
     share = p.detach()
-    count = _totals(share, stratum).round_()
+    count = _totals(share, stratum).round()
     own = count - 1
     terms = count * own
     if strata is not None:
-        terms *= torch.where(own > 0, share / count, 0).sum(-1, keepdim=True).round_()
-    return Pairs(p * (2 / terms).nan_to_num_(posinf=0, neginf=0).sqrt_(), own, cell, stratum)
+        terms = terms * torch.where(own > 0, share / count, 0).sum(-1, keepdim=True).round()
+    return Pairs(p * (2 / terms).nan_to_num(posinf=0, neginf=0).sqrt(), own, cell, stratum)
 
 # %% ../../nbs/kernel/11_pairs.ipynb #916a4826
 def unbiased_correction(pairs: Pairs) -> Pairs:

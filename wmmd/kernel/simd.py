@@ -6,11 +6,13 @@
 __all__ = ['VECTOR_BYTES', 'inlined', 'minimum', 'maximum', 'fill', 'Vector', 'compiled', 'worker', 'broadcast', 'lane_count',
            'lanes', 'load', 'store', 'transpose', 'where', 'bits', 'widen', 'narrow', 'total', 'exp_and_expm1']
 
-# %% ../../nbs/kernel/12_simd.ipynb #107ce0a4
+# %% ../../nbs/kernel/12_simd.ipynb #3f15862d
 import hashlib
+import logging
 import math
 import operator
 from collections.abc import Callable
+from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -75,6 +77,24 @@ def worker(function: Callable[..., Any]) -> Any:
     dispatcher = numba.njit(fastmath={"reassoc", "contract"}, **_LEAF)(function)
     resolve = dispatcher.get_call_template
     dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(types.unliteral, args)), kws)
+    return dispatcher
+
+# %% ../../nbs/kernel/12_simd.ipynb #f0ece941
+@cache
+def _say_compiling() -> None:
+    logging.getLogger("wmmd").warning(
+        "Compiling wmmd's CPU kernel, which takes up to a minute. Later runs reuse it."
+    )
+
+
+def _announced(dispatcher: Any) -> Any:
+    build = dispatcher._compiler.compile
+
+    def announce_and_build(*signature: Any) -> Any:
+        _say_compiling()
+        return build(*signature)
+
+    dispatcher._compiler.compile = announce_and_build
     return dispatcher
 
 # %% ../../nbs/kernel/12_simd.ipynb #2de74d90

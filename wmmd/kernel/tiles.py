@@ -6,13 +6,13 @@
 __all__ = ['HALF_NORM', 'WEIGHT', 'OWN', 'CELL', 'STRATUM', 'INDEX', 'PITCH', 'DEPTH', 'Job', 'arena_bytes', 'new_job', 'pack',
            'add_up_norms', 'is_mild', 'gram', 'reflect', 'pull', 'sum_rows', 'finish']
 
-# %% ../../nbs/kernel/14_tiles.ipynb #5b1e8ecf
+# %% ../../nbs/kernel/14_tiles.ipynb #bb1cf2a8
 from typing import NamedTuple
 
 import numba
 import numpy as np
 
-from .matmul import matmul
+from .matmul import _distances, _matmul_from, matmul
 from .pairs import CLIP
 from wmmd.kernel.simd import (
     fill,
@@ -29,7 +29,7 @@ from wmmd.kernel.simd import (
     worker,
 )
 
-# %% ../../nbs/kernel/14_tiles.ipynb #6b98d7af
+# %% ../../nbs/kernel/14_tiles.ipynb #e548d841
 class Job(NamedTuple):
     """One problem and its workspace. N is n padded, and W is a panel's width."""
 
@@ -44,16 +44,17 @@ class Job(NamedTuple):
     tiles: np.ndarray  # (threads, side, PITCH)
     sums: np.ndarray  # (2, N) float64: Σ u S E, and Σ u S K
     mass: np.ndarray  # (N,) float64: Σ u S
-    summary: np.ndarray  # the mean and the largest of ‖z‖² / 2
+    summary: np.ndarray  # a few numbers about the whole job, indexed by the names below
     pull: np.ndarray  # (d / W, N, W) float64: C z
     gradient: np.ndarray  # (n, d), or (0, d) if it is not wanted
 
 
 HALF_NORM, WEIGHT, OWN, CELL, STRATUM, INDEX = range(6)
+_MEAN_NORM, _LARGEST_NORM, _MAY_GIVE_UP, _GAVE_UP, _BY_DIFFERENCES = range(5)
 # The spare columns stop the rows of a tile from competing for one cache set.
 PITCH = 256 + 16
 
-# %% ../../nbs/kernel/14_tiles.ipynb #8f2a77fa
+# %% ../../nbs/kernel/14_tiles.ipynb #0bc23b52
 def arena_bytes(n: int, d: int, threads: int) -> int:
     """Enough room for `new_job`, in either precision."""
     return 24 * (n + 32) * (d + 32) + 8 * threads * 256 * PITCH + 64
@@ -105,7 +106,7 @@ def new_job(
     by_feature = rest[:size].reshape(panels, padded, width)
     by_row = rest[size : 2 * size].reshape(padded // lane, panels * width, lane)
     tiles = rest[2 * size : 2 * size + threads * side * PITCH].reshape(threads, side, PITCH)
-    norms, sums, summary = np.zeros((threads, padded)), np.zeros((2, padded)), np.zeros(2)
+    norms, sums, summary = np.zeros((threads, padded)), np.zeros((2, padded)), np.zeros(5)
     return Job(
         x,
         smallest,
@@ -123,12 +124,15 @@ def new_job(
         gradient,
     )
 
-# %% ../../nbs/kernel/14_tiles.ipynb #a0b722ba
+# %% ../../nbs/kernel/14_tiles.ipynb #e6dabb03
 @worker
 def _centre(job: Job, panel: int) -> float:
     """Fill one panel of z. The result is zero, or NaN if that part of `x` is not finite."""
     x, (n, d), z = job.x, job.x.shape, job.by_feature[panel]
-    start, share, scale = panel * z.shape[1], 1 / n, min(1 / job.sigma, np.finfo(x.dtype).max)
+    start = panel * z.shape[1]
+    share, scale, clip = 1 / n, min(1 / job.sigma, np.finfo(x.dtype).max), CLIP
+    if job.summary[_BY_DIFFERENCES]:
+        share, scale, clip = 0.0, 0.5, np.inf
     if start + lanes(x) <= d:
         mean = widen(fill(load(z[0], 0, x), 0))
         for i in range(n):  # copy first: a column of x is too scattered to stay in the cache
@@ -137,7 +141,7 @@ def _centre(job: Job, panel: int) -> float:
             mean = mean + widen(values) * share
         middle = narrow(mean, x)
         for i in range(n):
-            store(z[i], 0, minimum(maximum((load(z[i], 0, x) - middle) * scale, -CLIP), CLIP))
+            store(z[i], 0, minimum(maximum((load(z[i], 0, x) - middle) * scale, -clip), clip))
         z[n:] = 0
         return total(mean * 0)
     z[:], poison = 0, 0.0
@@ -146,7 +150,7 @@ def _centre(job: Job, panel: int) -> float:
         for i in range(n):
             centre += column[i] * share
         for i in range(n):
-            z[i, k] = min(max((column[i] - x.dtype.type(centre)) * scale, -CLIP), CLIP)
+            z[i, k] = min(max((column[i] - x.dtype.type(centre)) * scale, -clip), clip)
         poison += 0 * centre
     return poison
 
@@ -168,7 +172,7 @@ def pack(job: Job, first: int, last: int, thread: int, at: int) -> None:
                 squares = squares + z * z
             store(norms, top, load(norms, top, x) + poison + widen(squares) * 0.5)
 
-# %% ../../nbs/kernel/14_tiles.ipynb #2c5101ca
+# %% ../../nbs/kernel/14_tiles.ipynb #ac6634bd
 @worker
 def add_up_norms(job: Job) -> None:
     """Join the threads' parts of the norms, once all have packed."""
@@ -178,22 +182,22 @@ def add_up_norms(job: Job) -> None:
         for thread in range(len(job.norms)):
             norm += job.norms[thread, i]
         job.rows[HALF_NORM, i] = norm
-        job.summary[0] += norm / n
-        job.summary[1] = max(job.summary[1], norm)
+        job.summary[_MEAN_NORM] += norm / n
+        job.summary[_LARGEST_NORM] = max(job.summary[_LARGEST_NORM], norm)
 
 
 @inlined
 def is_mild(job: Job) -> bool:
     """Whether there is one bandwidth, and so wide a one that most of K is far from zero."""
-    return len(job.rho) == 1 and job.summary[0] <= 1
+    return len(job.rho) == 1 and job.summary[_MEAN_NORM] <= 1 and not job.summary[_BY_DIFFERENCES]
 
-# %% ../../nbs/kernel/14_tiles.ipynb #cbe252a3
+# %% ../../nbs/kernel/14_tiles.ipynb #ce8d632e
 DEPTH = 128
 
 
 @worker
 def gram(job: Job, tile: np.ndarray, top: int, left: int, low: int, high: int, add: bool) -> None:
-    """Write or add z·z to the tile, over the features from `low` up to `high`."""
+    """Write or add z·z, or else squared distances, over the features from `low` up to `high`."""
     lane, side, padded = lanes(job.x), len(tile), len(job.u)
     height, width = min(side, padded - top), min(side, padded - left)
     for k in range(low, high, DEPTH):
@@ -202,7 +206,11 @@ def gram(job: Job, tile: np.ndarray, top: int, left: int, low: int, high: int, a
             b = job.by_row[(left + c) // lane, k:stop]
             for r in range(0, c + lane if top == left else height, lane):
                 a = job.by_row[(top + r) // lane, k:stop]
-                matmul(tile[r : r + lane, c : c + lane], a, b, 1, lane, add or k > low)
+                out = tile[r : r + lane, c : c + lane]
+                if job.summary[_BY_DIFFERENCES]:
+                    _distances(out, a, b, 1, lane, add or k > low)
+                else:
+                    matmul(out, a, b, 1, lane, add or k > low)
 
 
 @worker
@@ -213,7 +221,7 @@ def reflect(tile: np.ndarray, size: int) -> None:
         for r in range(c // lane * lane + lane, size, lane // 2):
             transpose(tile, tile, c, r)
 
-# %% ../../nbs/kernel/14_tiles.ipynb #11d8fa4d
+# %% ../../nbs/kernel/14_tiles.ipynb #4822c97e
 @worker
 def pull(
     job: Job, tile: np.ndarray, top: int, left: int, panel: int, out: np.ndarray, add: bool
@@ -222,16 +230,26 @@ def pull(
     side, padded, z = len(tile), len(job.u), job.by_feature[panel]
     bottom, right = min(top + side, padded), min(left + side, padded)
     for k in range(left, right, DEPTH):
-        b = z[k : min(k + DEPTH, right)]
-        matmul(out[top:bottom], tile[:, k - left :], b, PITCH, 1, add or k > left)
+        c, b, adding = tile[:, k - left :], z[k : min(k + DEPTH, right)], add or k > left
+        if job.summary[_BY_DIFFERENCES]:
+            _matmul_from(out[top:bottom], c, b, PITCH, 1, adding, z[top:])
+        else:
+            matmul(out[top:bottom], c, b, PITCH, 1, adding)
     for k in range(top, bottom if top != left else top, DEPTH):
-        matmul(out[left:right], tile[k - top :], z[k : min(k + DEPTH, bottom)], 1, PITCH, True)
+        turned, b = tile[k - top :], z[k : min(k + DEPTH, bottom)]
+        if job.summary[_BY_DIFFERENCES]:
+            _matmul_from(out[left:right], turned, b, 1, PITCH, True, z[left:])
+        else:
+            matmul(out[left:right], turned, b, 1, PITCH, True)
 
 
 @worker
 def sum_rows(job: Job) -> None:
     """Turn the second of the sums into the row sums of C, once all tiles are weighed."""
     n, mild = len(job.x), is_mild(job)
+    if job.summary[_BY_DIFFERENCES]:  # each row's own term is out already
+        job.sums[1] = 0
+        return
     for i in range(n):
         job.sums[1, i] = (
             n**2 * job.u[i] * (job.sums[0, i] + job.mass[i] if mild else job.sums[1, i])
@@ -244,6 +262,8 @@ def finish(job: Job, panel: int, pulled: np.ndarray) -> None:
     x, (n, d), z = job.x, job.x.shape, job.by_feature[panel]
     start = panel * z.shape[1]
     own, scale = job.sums[1], min(2 / job.sigma / len(job.rho), 1e300) / n**2
+    if job.summary[_BY_DIFFERENCES]:
+        scale *= 2 / job.sigma
     if start + lanes(x) <= d:
         for i in range(n):
             gradient = (load(pulled[i], 0, x) - widen(load(z[i], 0, x)) * own[i]) * scale

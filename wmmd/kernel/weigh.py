@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['weigh']
 
-# %% ../../nbs/kernel/14a_weigh.ipynb #c08a20e2
+# %% ../../nbs/kernel/14a_weigh.ipynb #a00879fa
 import math
 
 import numpy as np
@@ -26,7 +26,20 @@ from wmmd.kernel.simd import (
     widen,
     worker,
 )
-from .tiles import CELL, HALF_NORM, INDEX, OWN, STRATUM, WEIGHT, Job, is_mild
+from wmmd.kernel.tiles import (
+    _BY_DIFFERENCES,
+    _GAVE_UP,
+    _LARGEST_NORM,
+    _MAY_GIVE_UP,
+    CELL,
+    HALF_NORM,
+    INDEX,
+    OWN,
+    STRATUM,
+    WEIGHT,
+    Job,
+    is_mild,
+)
 
 # %% ../../nbs/kernel/14a_weigh.ipynb #4f355662
 @worker
@@ -53,17 +66,18 @@ def _add_exactly(job: Job, i: int, j: int, mirror: bool) -> None:
         if not mirror:
             break
 
-# %% ../../nbs/kernel/14a_weigh.ipynb #f6ea842a
+# %% ../../nbs/kernel/14a_weigh.ipynb #9a546291
 @worker
-def _take_out_delicate(job: Job, row: np.ndarray, i: int, left: int, mirror: bool) -> None:
-    x, norms, stratum = job.x, job.rows[HALF_NORM], job.rows[STRATUM]
+def _take_out_delicate(job: Job, row: np.ndarray, i: int, left: int, mirror: bool) -> int:
+    """Do this row's delicate pairs exactly, and count them."""
+    x, norms, stratum, taken = job.x, job.rows[HALF_NORM], job.rows[STRATUM], 0
     if mirror:  # a cheap look first: is anything near enough, even at the largest norm?
         nearest = fill(load(row, 0, x), -np.inf)
         for c in range(0, len(row), lanes(x)):
             nearest = maximum(nearest, load(row, c, x) - load(norms, left + c, x))
-        most = norms[i] + job.summary[1]
+        most = norms[i] + job.summary[_LARGEST_NORM]
         if not bits(nearest > norms[i] + min(1 / 32 - most / 64, 4 - most / 4)):
-            return
+            return 0
     for c in range(0, len(row), lanes(x)):
         size = load(norms, left + c, x) + norms[i]
         limit = minimum(1 / 32 - size * (1 / 64), 4 - size * (1 / 4))
@@ -74,8 +88,10 @@ def _take_out_delicate(job: Job, row: np.ndarray, i: int, left: int, mirror: boo
                 row[c + lane] = -np.inf
                 if j != i and stratum[j] == stratum[i]:
                     _add_exactly(job, i, j, mirror)
+                    taken += 1
+    return taken
 
-# %% ../../nbs/kernel/14a_weigh.ipynb #03f9ab8f
+# %% ../../nbs/kernel/14a_weigh.ipynb #00a265a9
 @inlined
 def _weigh_vectors(job: Job, row: np.ndarray, i: int, left: int, mirror: bool, mild: bool) -> None:
     x, rows, u_i = job.x, job.rows, job.u[i]
@@ -87,17 +103,19 @@ def _weigh_vectors(job: Job, row: np.ndarray, i: int, left: int, mirror: bool, m
     )
     zero = fill(load(row, 0, x), 0)
     own, e_sum, k_sum = fill(zero, rows[OWN, i]), widen(zero), widen(zero)
+    gain = -2 / job.sigma**2 if job.summary[_BY_DIFFERENCES] else 1.0  # the norms are then zero
     for c in range(0, len(row), lanes(x)):
         j = left + c
         sign = where(load(rows[STRATUM], j, x) == stratum, fill(zero, -1), zero)
         sign = where(load(rows[CELL], j, x) == cell, own, sign)
         if not mirror:
             sign = where(load(rows[INDEX], j, x) == i, zero, sign)
-        a, u_j = load(row, c, x) - (load(rows[HALF_NORM], j, x) + half_norm), load(job.u, j, x)
+        size, u_j = load(rows[HALF_NORM], j, x) + half_norm, load(job.u, j, x)
         if mild:
-            e = exp_and_expm1(a)[1] * sign
+            e = exp_and_expm1(load(row, c, x) - size)[1] * sign
             k = e + sign
         else:
+            a = load(row, c, x) * gain - size
             k = e = zero
             for rho in job.rho:
                 k_one, e_one = exp_and_expm1(a * max(rho, 1e-30))
@@ -114,15 +132,22 @@ def _weigh_vectors(job: Job, row: np.ndarray, i: int, left: int, mirror: bool, m
     if not mild:
         job.sums[1, i] += total(k_sum)
 
-# %% ../../nbs/kernel/14a_weigh.ipynb #2194b09f
+# %% ../../nbs/kernel/14a_weigh.ipynb #de88b591
+_PAIRS_PER_DELICATE = 256
+
+
 @worker
 def weigh(job: Job, tile: np.ndarray, top: int, left: int, first: int, last: int) -> None:
     """Turn the tile's rows from `first` up to `last` into C."""
     width, mirror, mild = min(len(tile), len(job.u) - left), top != left, is_mild(job)
+    patience = (last - first) * width // _PAIRS_PER_DELICATE
     for r in range(first, last):
         row, i = tile[r, :width], top + r
-        if job.rows[HALF_NORM, i] + job.summary[1] > 2:
-            _take_out_delicate(job, row, i, left, mirror)
+        if job.rows[HALF_NORM, i] + job.summary[_LARGEST_NORM] > 2:
+            patience -= _take_out_delicate(job, row, i, left, mirror)
+            if patience < 0 and job.summary[_MAY_GIVE_UP]:
+                job.summary[_GAVE_UP] = True
+                return
         if mild and mirror:
             _weigh_vectors(job, row, i, left, True, True)
         else:

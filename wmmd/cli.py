@@ -131,7 +131,7 @@ def _audit(args: argparse.Namespace) -> None:
     write_report(report, out)
     _tell(replace(report, choice=report.notes), out)
 
-# %% ../nbs/60_cli.ipynb #89b7dae6
+# %% ../nbs/60_cli.ipynb #e3c38f0a
 def _material(args: argparse.Namespace, needed: bool) -> Any:
     from wmmd.paper.experiment import gather
 
@@ -198,7 +198,9 @@ def _reproduce(args: argparse.Namespace) -> None:
 def _workers(args: argparse.Namespace) -> int:
     import torch
 
-    return args.workers or (1 if torch.cuda.is_available() else min(torch.get_num_threads(), 8))
+    from wmmd.device import best_device
+
+    return args.workers or (min(torch.get_num_threads(), 8) if best_device() == "cpu" else 1)
 
 
 def _compare(args: argparse.Namespace) -> None:
@@ -216,7 +218,7 @@ def _bench(args: argparse.Namespace) -> None:
     print(run_benchmark(args.what, out, data=args.data))
     print(f"Wrote {out}")
 
-# %% ../nbs/60_cli.ipynb #f6da6f90
+# %% ../nbs/60_cli.ipynb #460cd087
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
@@ -266,6 +268,10 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--overwrite": {"action": "store_true", "help": "replace an existing output"},
     "--seed": {"type": int, "default": 0, "help": "the random seed (default: 0)"},
+    "--device": {
+        "metavar": "NAME",
+        "help": "where networks run, such as cpu or cuda:1 (default: the GPU if there is one)",
+    },
     "--scheduler": {"metavar": "ADDRESS", "help": "run the jobs on this Dask scheduler"},
     "--workers": {
         "type": _positive,
@@ -286,7 +292,7 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 _SOURCES = "--birds --scenes --download --clean-list"
 
-# %% ../nbs/60_cli.ipynb #bb35f4a2
+# %% ../nbs/60_cli.ipynb #21bf6b22
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="wmmd", description="Stop a classifier from leaning on a known shortcut.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -307,13 +313,15 @@ def _parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     command(
-        _demo, "remove a shortcut from embedded digits, in a minute or two", "--seed --overwrite"
+        _demo,
+        "remove a shortcut from embedded digits, in a minute or two",
+        "--seed --device --overwrite",
     )
 
     add = command(
         _fit,
         "train on a table, or on a folder of aux/label/file; write a model and a report",
-        "table --bins --decimal --seed --scheduler --overwrite",
+        "table --bins --decimal --seed --device --scheduler --overwrite",
         required=True,
     )
     for name in ("--label", "--aux"):
@@ -377,7 +385,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(
         _predict,
         "add a saved model's predictions to a table, or to the list of a folder's files",
-        "table --decimal --overwrite",
+        "table --decimal --device --overwrite",
         required=True,
         metavar="FILE",
         help="the CSV to write",
@@ -448,7 +456,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(
         _reproduce,
         "run the paper's experiments; resumes if stopped",
-        f"{_SOURCES} --workers --scheduler",
+        f"{_SOURCES} --device --workers --scheduler",
     )
     add("--profile", required=True, choices=["smoke", "cpu", "finetune", "gpu", "paper"])
     add("--simulations", type=_positive, metavar="N", help="in place of the profile's number")
@@ -458,7 +466,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(
         _compare,
         "compare the default method with its rivals",
-        "--workers",
+        "--device --workers",
         default=Path("runs/compare"),
     )
     add(
@@ -470,7 +478,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--task", action="append", metavar="NAME", help="run only this task; repeat for several")
     add("--seeds", type=_positive, default=5, metavar="N")
 
-    add = command(_bench, "measure speed, memory and error against peers", "--overwrite")
+    add = command(_bench, "measure speed, memory and error against peers", "--device --overwrite")
     add(
         "what",
         nargs="?",
@@ -487,7 +495,16 @@ def _keep_freed_memory() -> None:
         with suppress(OSError, AttributeError, TypeError):
             ctypes.CDLL(None).mallopt(code, size)
 
-# %% ../nbs/60_cli.ipynb #426c570b
+# %% ../nbs/60_cli.ipynb #458eba75
+def _on_device(args: argparse.Namespace) -> None:
+    if getattr(args, "device", None) is None:
+        return args.run(args)
+    from wmmd.device import _using
+
+    with _using(args.device):
+        return args.run(args)
+
+
 def _run(args: argparse.Namespace) -> int:
     from wmmd.progress import _no_bar
 
@@ -511,7 +528,7 @@ def _run(args: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = warn_once  # type: ignore[assignment]
-            args.run(args)
+            _on_device(args)
     except BrokenPipeError:
         raise
     except (ValueError, OSError, ImportError) as error:

@@ -5,10 +5,41 @@
 # %% auto #0
 __all__ = ['best_device']
 
-# %% ../nbs/00_device.ipynb #0349e931
-import torch
+# %% ../nbs/00_device.ipynb #b1d1d6c5
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
-# %% ../nbs/00_device.ipynb #27d70fe4
+import torch
+from torch import Tensor
+
+# %% ../nbs/00_device.ipynb #1b0691fb
+_CHOSEN: ContextVar[str | None] = ContextVar("wmmd_device", default=None)
+
+
 def best_device() -> str:
-    """The GPU if there is one."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    """The device that was asked for, or else the GPU if there is one."""
+    return _CHOSEN.get() or ("cuda" if torch.cuda.is_available() else "cpu")
+
+# %% ../nbs/00_device.ipynb #ca6439ea
+@contextmanager
+def _using(device: str | torch.device | None) -> Iterator[None]:
+    """Make `best_device` give `device`. None leaves it as it is."""
+    try:
+        if device is not None:
+            torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"device {device!r} can't be used here: {reason}") from None
+    token = _CHOSEN.set(_CHOSEN.get() if device is None else str(torch.device(device)))
+    try:
+        yield
+    finally:
+        _CHOSEN.reset(token)
+
+# %% ../nbs/00_device.ipynb #aad60f28
+def _sent(values: Tensor, device: torch.device) -> Tensor:
+    """`values` on `device`, without waiting if they go from the host to a GPU."""
+    if not values.is_cpu or device.type not in ("cuda", "meta"):
+        return values.to(device)
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'Job', 'identity', 'one_thread', 'stored_result', 'exclusive', 'unfinished', 'run_jobs']
 
-# %% ../nbs/02_jobs.ipynb #55ae2b72
+# %% ../nbs/02_jobs.ipynb #762d4b00
 import hashlib
 import json
 import logging
@@ -28,6 +28,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm import tqdm
 
+from .device import _CHOSEN, _using
 from .files import DamagedFile, read_tensors, write_tensors
 from .progress import _no_bar
 
@@ -83,7 +84,7 @@ def stored_result(folder: Path, key: str) -> Result | None:
         return None
     return Result(about["records"], tensors, about["failure"])
 
-# %% ../nbs/02_jobs.ipynb #b347cb46
+# %% ../nbs/02_jobs.ipynb #ea09ad27
 # A job seeds dropout and may set the thread count, so jobs can't share a process at one time.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -93,9 +94,9 @@ def _is_done(folder: Path, key: str) -> bool:
     return result is not None and result.failure is None
 
 
-def _work(job: Job, folder: Path) -> None:
+def _work(job: Job, folder: Path, device: str | None = None) -> None:
     key, scratch = job.key, folder / "unfinished"
-    with _ONE_AT_A_TIME, FileLock(scratch / f"{key}.lock"):
+    with _ONE_AT_A_TIME, _using(device), FileLock(scratch / f"{key}.lock"):
         if _is_done(folder, key):
             return
         checkpoint = scratch / f"{key}.safetensors"
@@ -112,7 +113,7 @@ def _work(job: Job, folder: Path) -> None:
             for leftover in (checkpoint, *scratch.glob(f".{key}.*"), *folder.glob(f".{key}.*")):
                 leftover.unlink(missing_ok=True)
 
-# %% ../nbs/02_jobs.ipynb #6721f78e
+# %% ../nbs/02_jobs.ipynb #fb020b46
 def _follow_driver(lifeline: Any) -> None:
     """Make this worker exit as soon as the driver's end of the pipe closes."""
 
@@ -134,7 +135,8 @@ def _locally(jobs: Sequence[Job], folder: Path, workers: int) -> Iterator[None]:
     lifeline, held = context.Pipe(duplex=False)
     with ProcessPoolExecutor(workers, context, _follow_driver, (lifeline,)) as pool:
         try:
-            for future in as_completed([pool.submit(_work, job, folder) for job in jobs]):
+            futures = [pool.submit(_work, job, folder, _CHOSEN.get()) for job in jobs]
+            for future in as_completed(futures):
                 yield future.result()
             pool.shutdown()
         except BrokenProcessPool as error:

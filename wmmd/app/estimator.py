@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InvariantClassifier', 'load']
 
-# %% ../../nbs/app/41_estimator.ipynb #f8adb362
+# %% ../../nbs/app/41_estimator.ipynb #6fde1f45
 import json
 import tempfile
 import warnings
@@ -38,7 +38,7 @@ from ..data.columns import Column, _Cells
 from ..data.encoders import _Encoder, _encoder_for, _stored_encoder
 from ..data.featurisers import _Array, _AsGiven, _Featuriser, _plain, _Sheet, _stacked, _Table
 from ..data.mismatches import _hold_to_training
-from ..device import best_device
+from ..device import _using, best_device
 from ..files import DamagedFile
 from ..method.any_estimator import _EstimatorLearner, _refusal, _tried_rows
 from ..method.correction import Readout
@@ -75,13 +75,13 @@ def _is_raw(X: Any) -> bool:
     first = next(iter(X), 0) if isinstance(X, list | pd.Series) else 0
     return isinstance(first, str | PathLike) or hasattr(first, "getbands")
 
-# %% ../../nbs/app/41_estimator.ipynb #a6c8f9b3
+# %% ../../nbs/app/41_estimator.ipynb #45c1e042
 def _cautions(featuriser: _Featuriser, inputs: list, y: Tensor) -> list[str]:
     if isinstance(featuriser, _Array):
         inputs = [_Sheet([_Cells(c) for c in x.T], pd.RangeIndex(len(x))) for x in inputs]
     elif isinstance(featuriser, _Table):
         for said in _identifiers(featuriser.columns, inputs[0]):
-            warnings.warn(said, stacklevel=3)
+            warnings.warn(said, stacklevel=4)
     else:
         return []
     copies = _label_copies(featuriser.columns, inputs[0], y[: len(inputs[0])].numpy())
@@ -191,7 +191,7 @@ class _Predictor:
         readout = Readout(tensors.get("readout/mix", same), tensors.get("readout/bias", 0 * shift))
         return cls(scores, readout, shift)
 
-# %% ../../nbs/app/41_estimator.ipynb #345a7de1
+# %% ../../nbs/app/41_estimator.ipynb #eee134ac
 class InvariantClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that does not lean on the shortcut named by `aux`.
 
@@ -210,6 +210,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         the prediction. `predict` serves the worst group, whatever is given here.
     allow_mismatch : whether to predict, with a warning, from a column that is mostly unlike
         anything in training. By default that is refused.
+    device : where networks run, such as "cpu" or "cuda:1". By default, the GPU if there is one.
     verbose : whether to show progress bars.
 
     Attributes
@@ -223,6 +224,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
     """
 
     featuriser_: _Featuriser
+    device: Any = None  # for a model that was pickled without one
     __metadata_request__fit = {"aux": True}  # an estimator that needs aux always asks for it
 
     def __init__(
@@ -239,6 +241,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         strength: float = 1.0,
         class_prior: Any = None,
         allow_mismatch: bool = False,
+        device: Any = None,
         verbose: bool = False,
     ) -> None:
         self.method = method
@@ -252,6 +255,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         self.strength = strength
         self.class_prior = class_prior
         self.allow_mismatch = allow_mismatch
+        self.device = device
         self.verbose = verbose
 
     def fit(
@@ -273,6 +277,10 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         it runs over the rows of `X` and then those of `validation`. A continuous `aux` is cut into
         `bins` quantile bins: four by default, and none for 0.
         """
+        with _using(self.device):
+            return self._fit(X, y, aux, validation, units, bins)
+
+    def _fit(self, X: Any, y: Any, aux: Any, validation: Any, units: Any, bins: int | None) -> Self:
         method, (parts, units) = _checked_method(self), _parts(X, y, aux, validation, units)
         for stale in ("_predictor", "n_features_in_", "feature_names_in_"):
             self.__dict__.pop(stale, None)
@@ -281,7 +289,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         training = _Training.of(parts, sizes, units, bins)
         method, notes = training.suited(method)
         for said in (cautions := cautions + _cautions(self.featuriser_, inputs, training.rows.y)):
-            warnings.warn(said, stacklevel=2)
+            warnings.warn(said, stacklevel=3)
         prior = None if self.class_prior is None else _class_shares(self.class_prior, training)
 
         generator = seeded(self.random_state)
@@ -353,9 +361,10 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
     def _answers(self, X: Any, allow_mismatch: bool) -> tuple[np.ndarray, np.ndarray]:
         """Each row's class, and its probabilities."""
         check_is_fitted(self)
-        inputs = self._read(X)
-        _hold_to_training(self.featuriser_.mismatches(inputs), allow_mismatch)
-        logits = self._predictor(self.featuriser_(inputs))
+        with _using(self.device):
+            inputs = self._read(X)
+            _hold_to_training(self.featuriser_.mismatches(inputs), allow_mismatch)
+            logits = self._predictor(self.featuriser_(inputs))
         probabilities = (logits + self._predictor.prior_shift).softmax(1)
         return self.classes_[logits.argmax(1).numpy()], probabilities.numpy()
 

@@ -124,7 +124,7 @@ def embed(encoder: nn.Module, x: Tensor) -> Tensor:
     device = next(encoder.parameters()).device
     return torch.cat([encoder.eval()(batch.to(device)).cpu() for batch in x.split(64)])
 
-# %% ../../nbs/app/42_finetune.ipynb #67b926ad
+# %% ../../nbs/app/42_finetune.ipynb #50791a43
 @dataclass
 class _EncoderLearner:
     """Copies of an encoder, each trained end to end."""
@@ -158,6 +158,9 @@ class _EncoderLearner:
             network, failure = self._restored(job)
             found.append([part * (torch.nan if failure else 1) for part in run_model(network, x)])
             self.failures.append(failure)
+        penalised = [f for job, f in zip(model, self.failures, strict=True) if job.objective.alpha]
+        if penalised and all(penalised) and not all(self.failures):
+            raise ValueError(f"every candidate with a penalty failed: {penalised[0]}")
         return Outputs(*map(torch.cat, zip(*found, strict=True)))
 
     def average(self, models: Sequence[list[FineTune]], candidate: int) -> _Tuned:

@@ -6,7 +6,7 @@
 __all__ = ['CLEAN_VARIANTS', 'TRAIN', 'VALIDATION', 'TEST', 'TEST_SHIFTS', 'Recipe', 'Simulation', 'Composites', 'flip_and_turn',
            'write_dataset']
 
-# %% ../../nbs/data/36_composites.ipynb #14b98aa1
+# %% ../../nbs/data/36_composites.ipynb #c530d827
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from tqdm import tqdm
 
 from .backbones import to_pixels
 from .sources import Source
+from ..device import _sent
 from ..files import atomic
 from ..method.weights import Rows
 from ..progress import _no_bar
@@ -156,7 +157,7 @@ class Composites(Dataset):
         pixels, kinds = torch.stack([self[k][0] for k in range(len(self))]), self.simulation.kinds
         return Rows(pixels, torch.tensor(self.y), torch.tensor(self.aux), kinds, kinds)
 
-# %% ../../nbs/data/36_composites.ipynb #b394a294
+# %% ../../nbs/data/36_composites.ipynb #05b66ac9
 def flip_and_turn(pixels: Tensor, generator: torch.Generator) -> Tensor:
     """A random view of each picture of a batch, on the batch's device."""
     turn, across, down = torch.rand(3, len(pixels), generator=generator) - 0.5
@@ -165,7 +166,7 @@ def flip_and_turn(pixels: Tensor, generator: torch.Generator) -> Tensor:
     matrix = torch.stack([cos * across, -sin * down, 0 * cos, sin * across, cos * down, 0 * cos], 1)
     with torch.autocast(pixels.device.type, enabled=False):
         grid = nn.functional.affine_grid(
-            matrix.view(-1, 2, 3).to(pixels.device), [*pixels.shape], False
+            _sent(matrix.view(-1, 2, 3), pixels.device), [*pixels.shape], False
         )
         return nn.functional.grid_sample(pixels.float(), grid, "bilinear", "reflection", False)
 

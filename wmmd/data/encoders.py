@@ -255,7 +255,7 @@ class _Texts(_Encoder):
         recipe = {"pooling": self.pooling, "unit_length": self.unit_length}
         return {"source": about["source"] | recipe}, tensors
 
-# %% ../../nbs/data/34c_encoders.ipynb #84eb18ab
+# %% ../../nbs/data/34c_encoders.ipynb #20629360
 @dataclass
 class _Tensors(_Encoder):
     """An array of any shape, through a user's module."""
@@ -279,8 +279,8 @@ class _Tensors(_Encoder):
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor) -> Tensor:
-        batches = inputs.split(4 * _AT_ONCE)
-        return torch.cat([self.network.eval()(batch.to(best_device())).cpu() for batch in batches])
+        batches, device = inputs.split(4 * _AT_ONCE), next(self.network.parameters(), inputs).device
+        return torch.cat([self.network.eval()(batch.to(device)).cpu() for batch in batches])
 
 # %% ../../nbs/data/34c_encoders.ipynb #a3c0332b
 def _encoder_for(source: Any, X: Any, size: int | None, progress: bool) -> _Encoder:

@@ -60,7 +60,7 @@ class _TextEncoder(nn.Module):
         batch = {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
         return self.model(batch)["sentence_embedding"]
 
-# %% ../../nbs/data/34a_sentences.ipynb #5e198ff3
+# %% ../../nbs/data/34a_sentences.ipynb #53f7215c
 class SentenceEncoder:
     """The mean of a pretrained model's token vectors, with a `fingerprint` of its weights."""
 
@@ -83,7 +83,7 @@ class SentenceEncoder:
             tokens = self.tokenizer(
                 batch, padding=True, truncation=True, max_length=256, return_tensors="pt"
             )
-            states = self.model(**tokens.to(best_device())).last_hidden_state
+            states = self.model(**tokens.to(self.model.device)).last_hidden_state
             mask = tokens["attention_mask"][..., None]
             vectors.update(
                 zip(batch, ((states * mask).sum(1) / mask.sum(1)).float().cpu(), strict=True)

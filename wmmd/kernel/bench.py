@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['SHAPES', 'peak_megabytes', 'race', 'memory_at', 'plot_race']
 
-# %% ../../nbs/kernel/1b_bench.ipynb #4e1f9e41
+# %% ../../nbs/kernel/1b_bench.ipynb #ec524dd1
 import ctypes
 import logging
 import math
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,15 +25,15 @@ from torch import Tensor
 
 from .mmd import mmd2
 
-# %% ../../nbs/kernel/1b_bench.ipynb #45c3c331
+# %% ../../nbs/kernel/1b_bench.ipynb #d559d55b
 _Loss = Callable[[Tensor], Tensor]
 _log = logging.getLogger("wmmd")
 
 
-def _eager(x: Tensor, s: Tensor, sigma: float, exp: Callable = torch.exp) -> Tensor:
+def _eager(x: Tensor, s: Tensor, sigma: float) -> Tensor:
     z = x / sigma
     half_norm = z.square().sum(1) / 2
-    return s @ exp(z @ z.T - half_norm[:, None] - half_norm) @ s
+    return s @ torch.exp(z @ z.T - half_norm[:, None] - half_norm) @ s
 
 
 def _geomloss(s: Tensor, sigma: float) -> _Loss:
@@ -58,21 +59,28 @@ def _compiled(s: Tensor, sigma: float) -> _Loss:
     return partial(torch.compile(_eager, dynamic=False), s=s, sigma=sigma)
 
 
+def _torch_tiles(s: Tensor, sigma: float) -> _Loss:
+    return partial(mmd2, groups=(s < 0).long(), weights=s.abs(), sigma=sigma, backend="torch")
+
+
 _PEERS: dict[str, Callable[[Tensor, float], _Loss]] = {
     "eager": lambda s, sigma: partial(_eager, s=s, sigma=sigma),
     "torch.compile": _compiled,
     "GeomLoss": _geomloss,
     "KeOps": _keops,
+    "wmmd, torch": _torch_tiles,
 }
 
-# %% ../../nbs/kernel/1b_bench.ipynb #a5aef3ce
+# %% ../../nbs/kernel/1b_bench.ipynb #a6088c7d
 def peak_megabytes(work: Callable[[], object], device: str) -> float:
     """How far memory rises during `work`, or NaN where the system can't tell."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
         work()
-        return (torch.cuda.max_memory_allocated() - before) / 1e6
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    if cpu := sys.modules.get("wmmd.kernel.cpu"):
+        cpu._kept_arena.cache_clear()
 
     def high_water_mark() -> float:
         return (
@@ -87,15 +95,25 @@ def peak_megabytes(work: Callable[[], object], device: str) -> float:
         return high_water_mark() - start
     return math.nan
 
-# %% ../../nbs/kernel/1b_bench.ipynb #25dc1b15
+# %% ../../nbs/kernel/1b_bench.ipynb #4ff09aa5
 def _seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait = partial(torch.cuda.synchronize, device) if device != "cpu" else lambda: None
     wait()
     start = time.perf_counter()
     for _ in range(calls):
         work()
     wait()
     return (time.perf_counter() - start) / calls
+
+
+def _in_turns(works: dict[str, Callable[[], object]], device: str, rounds: int) -> pd.Series:
+    """The median milliseconds of each, over rounds in which each runs for a twentieth of a second."""
+    times = {name: [_seconds(work, device)] for name, work in works.items()}
+    for _ in range(rounds):
+        for name, work in works.items():
+            if times[name][0] < 2:  # one timing is enough to show a contender this slow
+                times[name].append(_seconds(work, device, math.ceil(0.05 / times[name][-1])))
+    return 1e3 * pd.Series({name: statistics.median(t[1:] or t) for name, t in times.items()})
 
 
 def _differentiate(loss: _Loss, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,7 +139,18 @@ def _problem(n: int, d: int, device: str) -> tuple[Tensor, Tensor, Tensor, Tenso
     s = _signed(groups, weights)
     return x.to(device).requires_grad_(), groups.to(device), weights.to(device), s.to(device)
 
-# %% ../../nbs/kernel/1b_bench.ipynb #09e74414
+# %% ../../nbs/kernel/1b_bench.ipynb #21628bfb
+def _oracle(x: Tensor, s: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
+    """The value and the gradient, for float64 signed weights that sum to zero."""
+    z = x.detach().double() / sigma
+    half_norm, witness, pull = z.square().sum(1) / 2, [], []
+    for rows, own in zip(z.split(512), half_norm.split(512), strict=True):
+        e = torch.expm1(rows @ z.T - own[:, None] - half_norm)
+        witness.append(e @ s)
+        pull.append((e + 1) @ (s[:, None] * z) - witness[-1][:, None] * rows)
+    return s @ torch.cat(witness), 2 / sigma * s[:, None] * torch.cat(pull)
+
+# %% ../../nbs/kernel/1b_bench.ipynb #5900c964
 def race(
     n: int, d: int, device: str = "cpu", peers: Sequence[str] = tuple(_PEERS), rounds: int = 7
 ) -> pd.DataFrame:
@@ -132,9 +161,7 @@ def race(
         return partial(mmd2, groups=groups, weights=weights, sigma=sigma)
 
     sigmas = (1000.0, math.sqrt(d))
-    # The signed weights sum to zero, so expm1 gives the same value with less cancellation.
-    oracle = partial(_eager, s=_signed(groups, weights.double()), exp=torch.expm1)
-    exact = [_differentiate(partial(oracle, sigma=sigma), x.double()) for sigma in sigmas]
+    exact = [_oracle(x, _signed(groups, weights.double()), sigma) for sigma in sigmas]
     works: dict[str, Callable[[], object]] = {}
     rows = {}
     for name, build in {"wmmd": ours, **{peer: _PEERS[peer] for peer in peers}}.items():
@@ -160,26 +187,51 @@ def race(
     square = torch.ones(1024, 1024, device=device)
     works["sgemm"] = lambda: square @ square
     works["autograd"] = partial(_differentiate, lambda x: (2 * x).sum(), x)
-    times: dict[str, list[float]] = {name: [_seconds(work, device)] for name, work in works.items()}
-    for _ in range(rounds):
-        for name, work in works.items():
-            if times[name][0] < 2:  # one timing is enough to show a contender this slow
-                times[name].append(_seconds(work, device, math.ceil(0.1 / times[name][-1])))
-    median = {name: statistics.median(turns[1:] or turns) for name, turns in times.items()}
+    ms = _in_turns(works, device, rounds)
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("name").reset_index()
     table.insert(0, "shape", f"{n}×{d}")
-    table.insert(2, "ms", [1e3 * median[name] for name in rows])
+    table.insert(2, "ms", [ms[name] for name in rows])
     table.insert(3, "times_ours", table["ms"] / table["ms"][0])
-    table.loc[0, "autograd_ms"] = 1e3 * median["autograd"]
+    table.loc[0, "autograd_ms"] = ms["autograd"]
     if d > 1:  # the path for one feature does no matrix product
-        table.loc[0, "floor_ms"] = 1e3 * median["sgemm"] * 3 * n * n * d / (2 * 1024**3)
+        table.loc[0, "floor_ms"] = ms["sgemm"] * 3 * n * n * d / (2 * 1024**3)
         table["sgemm_share"] = table["floor_ms"] / table["ms"]
     return table
 
-# %% ../../nbs/kernel/1b_bench.ipynb #286d150f
+# %% ../../nbs/kernel/1b_bench.ipynb #7c3faf2c
+def _hard_cases(n: int, d: int, device: str = "cpu", rounds: int = 7) -> pd.Series:
+    x, groups, weights, _ = _problem(n, d, device)
+    x, generator = x.detach(), torch.Generator().manual_seed(1)
+    far = (torch.arange(n, device=device) == 0)[:, None]
+    inputs = {
+        "gaussian": x,
+        "outlier": x + 1e4 * far,
+        "heavy_tails": torch.empty(n, d).cauchy_(generator=generator).to(device),
+        "clusters": x + 1e3 * torch.randint(2, (n, 1), generator=generator).to(device),
+        "median": x,
+    }
+    works: dict[str, Callable[[], object]] = {}
+    for name, rows in inputs.items():
+        sigma = "median" if name == "median" else math.sqrt(d)
+        loss = partial(mmd2, groups=groups, weights=weights, sigma=sigma)  # type: ignore[arg-type]
+        works[name] = partial(_differentiate, loss, rows.requires_grad_())
+        works[name]()  # compile
+    ms = _in_turns(works, device, rounds)
+    return ms.drop("gaussian") / ms["gaussian"]
+
+# %% ../../nbs/kernel/1b_bench.ipynb #562f5f1a
 SHAPES = {
-    "cpu": [(64, 2048), (256, 2048), (1024, 512), (4096, 128), (8192, 16), (8192, 1)],
-    "cuda": [(64, 2048), (1024, 512), (16384, 128)],
+    "cpu": [
+        (64, 32),
+        (256, 32),
+        (64, 2048),
+        (256, 2048),
+        (1024, 512),
+        (4096, 128),
+        (8192, 16),
+        (8192, 1),
+    ],
+    "cuda": [(64, 32), (256, 32), (64, 2048), (1024, 512), (16384, 128)],
 }
 
 
@@ -189,14 +241,14 @@ def memory_at(n: int, d: int, device: str = "cpu") -> float:
     loss = partial(mmd2, groups=groups, weights=weights, sigma=math.sqrt(d))
     return peak_megabytes(partial(_differentiate, loss, x), device)
 
-# %% ../../nbs/kernel/1b_bench.ipynb #d5db90b4
+# %% ../../nbs/kernel/1b_bench.ipynb #d7c3898b
 def plot_race(table: pd.DataFrame) -> Figure:
     """Each peer's time as a multiple of ours, and everyone's error at σ = 1000."""
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
     speed, error = figure.subplots(1, 2, sharey=True)
     shapes = list(dict.fromkeys(table["shape"]))
-    colours = ["#000000", "#E69F00", "#56B4E9", "#009E73", "#CC79A7"]
-    for name, colour, marker in zip(["wmmd", *_PEERS], colours, "o^sDv", strict=True):
+    colours = ["#000000", "#E69F00", "#56B4E9", "#009E73", "#CC79A7", "#999999"]
+    for name, colour, marker in zip(["wmmd", *_PEERS], colours, "o^sDvx", strict=True):
         rows = table[table["name"] == name]
         for axes, column in ((speed, "times_ours"), (error, "error_1000")):
             if len(rows):

@@ -186,7 +186,7 @@ def _run(
             step += 1
         _write_witness(job, witness[b])
 
-# %% ../../nbs/kernel/16_cpu.ipynb #e309e154
+# %% ../../nbs/kernel/16_cpu.ipynb #dcb40b7f
 _POOL = threading.Lock()
 
 
@@ -211,7 +211,7 @@ def _in_threads(function: Callable[..., Any], threads: int, size: int, *argument
     """`function(*arguments, threads, arena)`, with an arena of `size` bytes."""
     arena = _kept_arena() if size <= _kept_arena().nbytes else np.empty(size // 8)
     with _POOL:
-        if not 1 < threads < _pool_size():
+        if threads in (_pool_size(), 1):
             return function(*arguments, threads, arena)
         before = numba.get_num_threads()
         numba.set_num_threads(threads)
@@ -222,8 +222,16 @@ def _in_threads(function: Callable[..., Any], threads: int, size: int, *argument
 
 
 def _threads(n: int, d: int) -> int:
-    """One for each 2²⁰ or so operations, since waking a thread takes about that long."""
-    return min(_pool_size(), torch.get_num_threads(), 1 + n * n * (d + 32) // 2**20)
+    """One for each 2²⁰ operations. Under 2²³, passing data between cores costs what it saves."""
+    work = n * n * (d + 32)
+    return 1 if work < 2**23 else min(_pool_size(), torch.get_num_threads(), work // 2**20)
+
+
+def _side(n: int, d: int, threads: int) -> int:
+    """The largest tiles that keep every thread busy. A shared tile needs features to share."""
+    if n <= 256:
+        return 256 if d > 64 else 128
+    return 256 if n >= 512 * threads else 128 if n >= 256 * threads else 64
 
 
 def _aligned(shape: tuple[int, int, int], dtype: np.dtype) -> np.ndarray:
@@ -234,7 +242,7 @@ def _aligned(shape: tuple[int, int, int], dtype: np.dtype) -> np.ndarray:
     memory = np.empty(size * dtype.itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
-# %% ../../nbs/kernel/16_cpu.ipynb #85ae5c5e
+# %% ../../nbs/kernel/16_cpu.ipynb #f92749a1
 def cpu_pass(
     x: np.ndarray, pairs: tuple, sigma: np.ndarray, want_gradient: bool, side: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -247,8 +255,7 @@ def cpu_pass(
     if d == 1 and side is None and n >= 512 and line_pass(x, pairs, sigma, witness, gradient):
         return witness, gradient
     threads = _threads(n, d)
-    if side is None:
-        side = 256 if n <= 256 or n >= 512 * threads else 128 if n >= 256 * threads else 64
+    side = side or _side(n, d, threads)
     size = arena_bytes(n, d, threads)
     _in_threads(_run, threads, size, x, pairs, sigma, witness, gradient, side)
     return witness, gradient

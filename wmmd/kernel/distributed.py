@@ -28,7 +28,11 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
         return upstream[0].split(ctx.sizes)[dist.get_rank()] * len(ctx.sizes), None
 
-# %% ../../nbs/kernel/18b_distributed.ipynb #2507b8a6
+# %% ../../nbs/kernel/18b_distributed.ipynb #76185ed6
+def _in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def gather_rows(parts: Sequence[Tensor | None]) -> list[Any]:
     """Each tensor with the rows of all ranks. Ranks may hold different numbers of rows, or none."""
     first = parts[0]

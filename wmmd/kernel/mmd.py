@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sigma', 'median_distance', 'mmd2', 'MMDLoss']
 
-# %% ../../nbs/kernel/19_mmd.ipynb #c49b3a62
+# %% ../../nbs/kernel/19_mmd.ipynb #706d61db
 import math
 from collections.abc import Sequence
 from functools import cache, partial
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .distributed import gather_rows
+from .distributed import _in_process_group, gather_rows
 from wmmd.kernel.op import (
     _as_numbers,
     _best_backend,
@@ -275,7 +275,7 @@ def mmd2(
         value = _general(x, groups, weights, strata, sigma, unbiased, backend)
     return value if value.device == device else value.to(device)
 
-# %% ../../nbs/kernel/19_mmd.ipynb #e8a99d9f
+# %% ../../nbs/kernel/19_mmd.ipynb #a1d49a57
 class MMDLoss(nn.Module):
     """`mmd2` with its settings fixed, to add to a training loss.
 
@@ -301,11 +301,7 @@ class MMDLoss(nn.Module):
         )
 
     def forward(self, x: Tensor, groups: Any, weights: Any = None, strata: Any = None) -> Tensor:
-        if (
-            self.distributed
-            and torch.distributed.is_available()
-            and torch.distributed.is_initialized()
-        ):
+        if self.distributed and _in_process_group():
             if (
                 x.ndim > 2
                 or not isinstance(groups, Tensor)

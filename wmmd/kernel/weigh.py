@@ -132,7 +132,7 @@ def _weigh_vectors(job: Job, row: np.ndarray, i: int, left: int, mirror: bool, m
     if not mild:
         job.sums[1, i] += total(k_sum)
 
-# %% ../../nbs/kernel/14a_weigh.ipynb #de88b591
+# %% ../../nbs/kernel/14a_weigh.ipynb #d7d32b3b
 _PAIRS_PER_DELICATE = 256
 
 
@@ -150,5 +150,7 @@ def weigh(job: Job, tile: np.ndarray, top: int, left: int, first: int, last: int
                 return
         if mild and mirror:
             _weigh_vectors(job, row, i, left, True, True)
+        elif mild:
+            _weigh_vectors(job, row, i, left, False, True)
         else:
-            _weigh_vectors(job, row, i, left, mirror, mild)
+            _weigh_vectors(job, row, i, left, mirror, False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/method/28b_learners.ipynb #a29257ee
+# %% ../../nbs/method/28b_learners.ipynb #2e5ef2de
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..device import _sent
 from .lessons import _Lesson
 from .loss import Objective
 from .methods import _OFFSETS, _WEIGHTS, Method, _Grid, _penalised
@@ -68,7 +69,7 @@ _GRIDS = {
     ),
 }
 
-# %% ../../nbs/method/28b_learners.ipynb #173e47b0
+# %% ../../nbs/method/28b_learners.ipynb #367a62f9
 _BATCH = 256  # leaves the penalty dozens of rows in each cell
 _LEAST_STEPS, _MOST_STEPS = 250, 1000  # between these, two passes over the rows
 _MOST_WIDE_STEPS = 3000  # more features have more to learn, and no trees beside them
@@ -85,7 +86,7 @@ def _drop_inputs(share: float, x: Tensor, generator: torch.Generator) -> Tensor:
     # Drawing numbers is slow, so each gives us eight bytes.
     draws = torch.empty(len(x), -(-x.shape[1] // 8), dtype=torch.int64)
     noise = draws.random_(-(2**63), None, generator=generator).view(torch.uint8)[:, : x.shape[1]]
-    return (x * (noise >= 256 * share).to(x.device)).div_(1 - share)
+    return (x * _sent(noise >= 256 * share, x.device)).div_(1 - share)
 
 
 def _schedule(rows: int, width: int, hidden: int) -> Schedule:

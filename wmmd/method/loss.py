@@ -53,7 +53,7 @@ def _penalty(z: Tensor, batch: Rows, weights: Tensor, sigma: Tensor, like: Objec
     strata = batch.y if like.conditional else None
     return mmd2(z, batch.aux, weights * (batch.aux >= 0), sigma=sigma, strata=strata)
 
-# %% ../../nbs/method/23_loss.ipynb #09ca914d
+# %% ../../nbs/method/23_loss.ipynb #fecfb9a4
 class Criterion(nn.Module):
     """The loss of every candidate, shaped (B,)."""
 
@@ -65,6 +65,9 @@ class Criterion(nn.Module):
             if objective.alpha:
                 kind = objective.on, objective.conditional, objective.relative
                 self.kinds.setdefault(kind, []).append(k)
+        # Indexing by a list would copy it to the device, and wait, at every step.
+        order = [k for members in self.kinds.values() for k in members]
+        self.by_kind = nn.Buffer(torch.tensor(order, dtype=torch.int64), persistent=False)
         settings = [[o.weighted, o.l2, o.alpha, o.sigma, o.dro] for o in objectives]
         self.settings = nn.Buffer(torch.tensor(settings).float().T, persistent=False)
         self.cell_scores = nn.Buffer(torch.zeros(len(objectives), cells))
@@ -94,18 +97,18 @@ class Criterion(nn.Module):
             known = weights * (batch.aux >= 0)
             aux_losses = cross_entropy(outputs.aux_logits, batch.aux.clamp_min(0))
             total = total + (known * aux_losses).sum(1)
-        for members in self.kinds.values() if penalise else ():
+        indices = self.by_kind.split([len(members) for members in self.kinds.values()])
+        for members, index in zip(self.kinds.values(), indices, strict=True) if penalise else ():
             like = self.objectives[members[0]]
-            z = getattr(outputs, like.on)[members]
-            penalty = _penalty(z, batch, weights[members], sigma[members, None], like)
-            total[members] = total[members] + alpha[members] * penalty
+            z = getattr(outputs, like.on).index_select(0, index)
+            penalty = _penalty(z, batch, weights[index], sigma[index, None], like)
+            total = total.index_add(0, index, alpha[index] * penalty)
         return total
 
     def _towards_worst_cell(self, losses: Tensor, batch: Rows, weights: Tensor) -> Tensor:
         step = self.settings[4, :, None]
-        members = (
-            batch.cell[:, None] == torch.arange(self.cell_scores.shape[1]).to(batch.y)
-        ).float()
+        cells = torch.arange(self.cell_scores.shape[1], device=losses.device)
+        members = (batch.cell[:, None] == cells).float()
         means = members / members.sum(0).clamp_min(1)  # (n, cells)
         self.cell_scores.add_(step * (losses @ means))
         return torch.where(step > 0, self.cell_scores.softmax(1) @ means.T, weights)

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['Augment', 'Schedule', 'batches', 'train']
 
-# %% ../../nbs/method/24_trainer.ipynb #59573298
+# %% ../../nbs/method/24_trainer.ipynb #890595ba
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..device import _sent
 from .checkpoint import load_checkpoint, save_checkpoint
 from .loss import Criterion, Objective, _Offset
 from .models import _Model
@@ -56,7 +57,12 @@ def batches(
                 pieces = torch.randperm(len(cell), generator=generator).tensor_split(whole)
             yield pieces[step % whole], torch.ones(len(pieces[step % whole]))
 
-# %% ../../nbs/method/24_trainer.ipynb #ab3e3565
+# %% ../../nbs/method/24_trainer.ipynb #351b7c77
+def _batch(rows: Rows, index: Tensor, device: torch.device) -> Rows:
+    x, y, aux = (_sent(t[_sent(index, t.device)], device) for t in (rows.x, rows.y, rows.aux))
+    return replace(rows, x=x, y=y, aux=aux)
+
+# %% ../../nbs/method/24_trainer.ipynb #ccecd324
 Augment = Callable[[Tensor, torch.Generator], Tensor]
 
 
@@ -114,11 +120,12 @@ def train(
                 elapsed = (epoch + step / steps) / schedule.epochs
                 decay = (1 + math.cos(math.pi * elapsed)) / 2 if schedule.anneal else 1
                 optimiser.param_groups[0]["lr"] = schedule.learning_rate * decay
-                batch = rows[index].to(device)
+                batch = _batch(rows, index, device)
                 with torch.autocast(device.type, half, enabled=on_gpu):
                     outputs = model(augment(batch.x, draws) if augment else batch.x)
-                plain, balanced = stands_for.to(device), (stands_for * weights[index]).to(device)
-                added = 0.0 if offsets is None else (is_offset * offsets[index]).to(device)
+                plain = _sent(stands_for, device)
+                balanced = _sent(stands_for * weights[index], device)
+                added = 0.0 if offsets is None else _sent(is_offset * offsets[index], device)
                 penalise = elapsed >= schedule.warm_start
                 losses = criterion(outputs, batch, plain, balanced, penalise, offsets=added)
                 if any(objective.l2 for objective in objectives):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hardware', 'run_benchmark']
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #f82651f1
+# %% ../../nbs/paper/57_benchmarks.ipynb #517d807d
 import json
 import os
 import platform
@@ -26,14 +26,19 @@ import torch
 
 from ..device import best_device
 from ..files import atomic, write_json
-from ..kernel.bench import SHAPES, memory_at, plot_race, race
+from ..kernel.bench import SHAPES, _hard_cases, memory_at, plot_race, race
 from ..kernel.mmd import mmd2
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #40d4d43d
+# %% ../../nbs/paper/57_benchmarks.ipynb #a0d6411b
 def _loss() -> pd.DataFrame:
     """The race at each shape, and then our memory at two sizes that the peers can't reach."""
     device = best_device()
-    races = [race(n, d, device) for n, d in SHAPES[device]]
+    if (kind := torch.device(device).type) not in SHAPES:
+        raise ValueError(f"the loss's benchmark runs on cpu or cuda, not on {device}")
+    races = [race(n, d, device, rounds=21) for n, d in SHAPES[kind]]
+    for table, (n, d) in zip(races, SHAPES[kind], strict=True):
+        for name, ratio in _hard_cases(n, d, device).items():
+            table.loc[0, name] = ratio
     large = [
         {"shape": f"{n}×16", "name": "wmmd", "peak_mb": memory_at(n, 16, device)}
         for n in (50_000, 200_000)
@@ -186,14 +191,17 @@ def _workers() -> pd.DataFrame:
         {"workers": [1, 2], "seconds": seconds, "speed_up": seconds[0] / np.array(seconds)}
     )
 
-# %% ../../nbs/paper/57_benchmarks.ipynb #74ebbedb
+# %% ../../nbs/paper/57_benchmarks.ipynb #9a3a5f58
 def hardware() -> str:
     """The processor or card, and the version of torch."""
     name = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     cpu = f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} of {os.cpu_count()} threads"
-    return f"{torch.cuda.get_device_name() if torch.cuda.is_available() else cpu}, torch {torch.__version__}"
+    on_gpu = torch.device(best_device()).type == "cuda"
+    return (
+        f"{torch.cuda.get_device_name(best_device()) if on_gpu else cpu}, torch {torch.__version__}"
+    )
 
 
 def run_benchmark(name: str, folder: Path, *, data: Path | None = None) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VIEWS', 'Material', 'ranked_scenes', 'gather', 'Stage', 'Experiment']
 
-# %% ../../nbs/paper/51_experiment.ipynb #8736bd48
+# %% ../../nbs/paper/51_experiment.ipynb #7012df3d
 import copy
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -39,7 +39,7 @@ from wmmd.data.sources import (
     listed_scenes,
     rank_scenes,
 )
-from ..device import best_device
+from ..device import _sent, best_device
 from ..jobs import Result, identity, one_thread
 from ..method.metrics import auroc
 from ..method.models import Network, Outputs, _Model, _Residuals, run_model
@@ -115,7 +115,7 @@ def _in_memory(material: Material, backgrounds: str, size: int) -> tuple[list[So
 def _backbone(name: str, size: int) -> Backbone:
     return load_backbone(name, size, best_device())
 
-# %% ../../nbs/paper/51_experiment.ipynb #338425ab
+# %% ../../nbs/paper/51_experiment.ipynb #b0829290
 VIEWS = 2
 
 
@@ -170,9 +170,8 @@ _stage = lru_cache(1)(Stage)  # one simulation's fine-tunes run in a row, and sh
 
 
 def _any_view(views: Tensor, generator: torch.Generator) -> Tensor:
-    return views[
-        torch.arange(len(views)), torch.randint(1 + VIEWS, (len(views),), generator=generator)
-    ]
+    view = torch.randint(1 + VIEWS, (len(views),), generator=generator)
+    return views[torch.arange(len(views), device=views.device), _sent(view, views.device)]
 
 # %% ../../nbs/paper/51_experiment.ipynb #93d9b9ff
 def _native_bfloat16() -> bool:

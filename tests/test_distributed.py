@@ -27,6 +27,20 @@ def rank_main(rank, store):
         loss.backward()
         torch.testing.assert_close(loss, whole)
         torch.testing.assert_close(model.weight.grad, expected, rtol=1e-4, atol=1e-7)
+
+    for objective in ("auto", "paper"):
+        alone, together = (
+            wmmd.InvariantLoss(strata, groups, objective=objective, distributed=flag)
+            for flag in (False, True)
+        )
+        z = model(x)
+        expected = torch.autograd.grad(alone(z[:, :2], strata, groups, z), model.weight)[0]
+        for sizes in LAYOUTS:
+            mine = [part.split(sizes)[rank] for part in (x, strata, groups)]
+            model.zero_grad()
+            z = parallel(mine[0])
+            together(z[:, :2], *mine[1:], z).backward()
+            torch.testing.assert_close(model.weight.grad, expected, rtol=1e-4, atol=1e-7)
     dist.barrier()
     os._exit(0)  # gloo's threads can abort a process that shuts its interpreter down under them
 

@@ -48,7 +48,7 @@ def build(kernel, *arguments, grid, warmup, **settings):
         "shared": binary.metadata.shared,
         "tensor_cores": "mma" in ptx,
         "atomics": "atom." in ptx,
-        "float64": len(re.findall(r"(?:add|mul|fma|cvt)\S*\.f64", ptx)),
+        "float64_tiles": bool(re.search(r"tensor<\d+x\d+xf64", binary.asm["ttgir"])),
         **resources(binary.asm["cubin"]),
     }
     print(json.dumps(report), flush=True)

@@ -54,8 +54,8 @@ def test_random_problems(agrees, seed):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_large_sorted_groups_from_one_distribution(agrees, backend, device, n, d, scale, weighted):
     """The hardest case: the sums cancel most, and their rounding errors line up."""
-    if backend == "triton" and device == "cpu" and (weighted or scale or d != 16):
-        pytest.skip("slow in Triton's interpreter")
+    if backend == "triton" and device == "cpu":  # the interpreter is slow, so it gets a few tiles
+        n, d = (33, 257) if d > n else (n // 9, min(d, 129))
     x, _, weights = problem(n, d)
     sigma = scale * math.sqrt(d) if scale else 1000
     agrees(x + 100, torch.arange(n) > n // 3, weights if weighted else None, sigma=sigma)
@@ -72,6 +72,45 @@ def test_far_clusters_across_tiles(agrees):
     x, groups, weights = problem(258, 129)
     x[[0, 1, 257]] += 300
     agrees(x, groups, weights, sigma=40)
+
+
+AWKWARD = {
+    "outlier": lambda x: x + 1e4 * (torch.arange(len(x)) == 3)[:, None],
+    "sentinel": lambda x: x.index_fill(0, torch.tensor([0]), 3e38),
+    "heavy tails": lambda x: x / x.flip(0),
+    "sorted clusters": lambda x: x + 1e3 * (torch.arange(len(x)) * 3 // len(x))[:, None],
+    "last rows repeat": lambda x: torch.cat([5 * x[:-12], 5 * x[-12] + x[-12:] / 100]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("n, d", [(700, 1), (600, 5), (301, 40), (70, 200)])
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_awkward_rows(agrees, backend, device, n, d, kind):
+    n = n // 10 + 20 if backend == "triton" and device == "cpu" else n
+    x, groups, weights = problem(n, d, groups=3)
+    options = {"sigma": [math.sqrt(d), 7] if d == 5 else math.sqrt(d)}
+    strata = torch.arange(n) % 2 if d < 40 else None
+    agrees(AWKWARD[kind](x), groups, weights, strata=strata, **options)
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.parametrize("d", [1, 20])
+@pytest.mark.parametrize("name", ["cpu", "torch"])
+def test_awkward_rows_in_float64(name, d, kind):
+    if name == "cpu":
+        pytest.importorskip("numba")
+    x, groups, weights = problem(520, d)
+    x = AWKWARD[kind](x).double().requires_grad_()
+    values = [wmmd.mmd2(x, groups, weights, sigma=3, backend=b) for b in (name, "reference")]
+    found, exact = (torch.autograd.grad(value, x)[0] for value in values)
+    assert abs(values[0] / values[1] - 1) < 1e-11 and (found - exact).norm() < 1e-11 * exact.norm()
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+def test_far_clusters_in_extreme_units(agrees, unit):
+    x, groups, weights = problem(40, 3)
+    agrees(AWKWARD["sorted clusters"](x) * unit, groups, weights, sigma=2 * unit)
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e10, 1e30, 3e38])
@@ -118,6 +157,10 @@ def test_tile_size_does_not_matter(backend, device, monkeypatch):
 
         arrays = x.numpy(), tuple(part.numpy() for part in inputs[1]), inputs[2].numpy(), True
         results = [[*map(torch.from_numpy, cpu_pass(*arrays, side))] for side in (32, 64, 256)]
+    elif backend == "torch":
+        from wmmd.kernel.torch_tiles import _torch_pass
+
+        results = [_torch_pass(*inputs, side) for side in (7, 64, 256)]
     else:
         from wmmd.kernel.gpu import Launch, triton_pass
 
@@ -156,10 +199,9 @@ def test_unbiased(agrees):
 
 
 def test_one_feature_with_strata_and_bandwidths(agrees, backend, device):
-    if backend == "triton" and device == "cpu":
-        pytest.skip("the linear-time path belongs to the CPU kernel")
-    x, groups, weights = problem(1200, 1, groups=3)
-    agrees(x, groups, weights, sigma=[0.3, 50], strata=torch.arange(1200) % 4)
+    n = 100 if backend == "triton" and device == "cpu" else 1200
+    x, groups, weights = problem(n, 1, groups=3)
+    agrees(x, groups, weights, sigma=[0.3, 50], strata=torch.arange(n) % 4)
     agrees(x + groups[:, None], groups, weights, sigma=1, unbiased=True)
-    x[0] = 1e4  # the range trips the guard
+    x[0] = 1e4
     agrees(x, groups, weights, sigma=1)

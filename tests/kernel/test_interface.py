@@ -16,7 +16,7 @@ def rows(*shape, dtype=torch.float32):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
 
 
-@pytest.mark.parametrize("name", ["cpu", "reference"])
+@pytest.mark.parametrize("name", ["cpu", "torch", "reference"])
 @pytest.mark.parametrize("unbiased", [False, True])
 def test_gradcheck_in_x_and_weights(name, unbiased):
     pytest.importorskip("numba")

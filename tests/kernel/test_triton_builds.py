@@ -6,24 +6,25 @@ from pathlib import Path
 
 import pytest
 
+KERNELS = {"_share_out", "_scale_shares", "_prepare", "_fused_pass", "_mend", "_finish"}
+MOST_SPILLED = 256  # bytes a thread
 
-# The H100 gives a block 227 KB. The A100 gives 163, but consumer cards of its kind only 99.
-@pytest.mark.parametrize("architecture, kilobytes", [(80, 99), (90, 227)])
+
+# The H100 gives a block 227 KB. The A100 gives 163, but consumer cards only 99.
+@pytest.mark.parametrize("architecture, kilobytes", [(80, 99), (89, 99), (90, 227)])
 def test_every_launch_compiles_and_fits(architecture, kilobytes):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_triton.py")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[2])}
+    path = os.pathsep.join([str(script.parents[2]), *sys.path])
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": path}
     done = subprocess.run(
         [sys.executable, script, str(architecture)], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     reports = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {report["kernel"] for report in reports} == {"_prepare", "_gram_parts", "_fused_pass"}
+    assert {report["kernel"] for report in reports} == KERNELS
     for report in reports:
-        assert report["cubin"] and report["shared"] <= kilobytes * 1024, report
+        assert report["shared"] <= kilobytes * 1024 and report["STACK"] <= MOST_SPILLED, report
         assert not report["atomics"], report
-        settings = report["settings"]
-        if report["kernel"] != "_prepare" and (
-            settings.get("GRADIENT", True) or not settings["PARTS"]
-        ):
-            assert report["tensor_cores"], report
+        if report["kernel"] == "_fused_pass":
+            assert report["tensor_cores"] and not report["float64_tiles"], report

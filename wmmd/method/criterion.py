@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['InvariantLoss']
 
-# %% ../../nbs/method/24a_criterion.ipynb #e837d910
+# %% ../../nbs/method/24a_criterion.ipynb #b8e7a10f
+import math
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -81,7 +83,7 @@ def _with_columns(logits: Tensor, classes: int) -> Tensor:
         raise ValueError(f"logits must be shaped (rows, {classes}) for these classes, not {shape}")
     return logits
 
-# %% ../../nbs/method/24a_criterion.ipynb #a09f61ce
+# %% ../../nbs/method/24a_criterion.ipynb #b0dca10d
 class InvariantLoss(nn.Module):
     """A mean cross-entropy under which a model does not lean on the shortcut named by `aux`.
 
@@ -106,6 +108,9 @@ class InvariantLoss(nn.Module):
             raise ValueError(f"objective must be 'auto' or 'paper', not {objective!r}")
         self.paper, self.distributed = objective == "paper", distributed
         given: dict = {k: v for k, v in {"alpha": alpha, "sigma": sigma}.items() if v is not None}
+        for name, value in given.items():
+            if not (isinstance(value, Real) and math.isfinite(value)):
+                raise ValueError(f"{name} must be a number, not {value!r}")
         self.on_features = replace(_PAPER if self.paper else _ON_FEATURES, **given)
         self.on_logits = replace(_PAPER if self.paper else _ON_LOGITS, **given)
         rows, classes, groups = labelled(None, y_train, _spelt_alike(aux_train, "aux"))

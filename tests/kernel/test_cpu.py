@@ -1,0 +1,70 @@
+"""What only the CPU back end has to get right."""
+
+import logging
+import math
+
+import pytest
+import torch
+
+import wmmd
+from wmmd.kernel.mmd import _cpu_median, median_distance
+
+numba = pytest.importorskip("numba")
+
+KINDS = {
+    "plain": lambda x: x,
+    "offset": lambda x: x + 1e4,
+    "repeats": lambda x: x[torch.arange(len(x)) // 3],
+    "binary": lambda x: (x > 1).float(),
+    "clusters": lambda x: x + 1e6 * (torch.arange(len(x)) % 5 == 0)[:, None],
+    "saturated": lambda x: (30 * x - 60).sigmoid(),
+    "huge": lambda x: x * 1e25,
+    "a NaN": lambda x: x.index_fill(0, torch.tensor([0]), math.nan),
+    "strided float64": lambda x: x.double().T.contiguous().T,
+}
+
+
+@pytest.mark.parametrize("n, d", [(1, 3), (2, 1), (33, 1), (64, 300), (256, 32), (1500, 7)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_quick_median_is_the_same_to_rounding(n, d, kind):
+    x = KINDS[kind](torch.randn(n, d, generator=torch.Generator().manual_seed(0)))
+    assert math.isclose(_cpu_median(x), median_distance(x), rel_tol=4 * torch.finfo(x.dtype).eps)
+
+
+@pytest.mark.parametrize("n, d", [(200, 300), (1100, 9)])
+def test_threads_agree_when_a_job_starts_again(n, d):
+    x = KINDS["clusters"](torch.randn(n, d, generator=torch.Generator().manual_seed(0)))
+    x, before, found = x.requires_grad_(), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 2):
+            torch.set_num_threads(threads)
+            found += torch.autograd.grad(wmmd.mmd2(x, torch.arange(n) % 2, sigma=d**0.5), x)
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(found[1], found[2]) and (found[0] - found[1]).norm() < 1e-6 * found[0].norm()
+
+
+def test_compiling_is_announced_once(caplog):
+    from wmmd.kernel import simd
+
+    simd._say_compiling.cache_clear()
+    double = simd._announced(numba.njit(lambda x: 2 * x))
+    with caplog.at_level(logging.WARNING, "wmmd"):
+        assert double(1) == double(1.0) == 2
+    assert caplog.text.count("Compiling") == 1
+
+
+@pytest.mark.parametrize(
+    "system, asked, expected",
+    [("darwin", "default", "workqueue"), ("darwin", "tbb", "tbb"), ("linux", "default", "default")],
+)
+def test_macos_gets_numbas_own_threads(monkeypatch, system, asked, expected):
+    from wmmd.kernel import cpu
+
+    cpu._pool_size()  # the pool starts as this machine wants it
+    with monkeypatch.context() as patch:
+        patch.setattr(numba.config, "THREADING_LAYER", asked)
+        patch.setattr(cpu.sys, "platform", system)
+        cpu._pool_size.__wrapped__()
+        chosen = numba.config.THREADING_LAYER
+    assert chosen == expected

@@ -157,7 +157,7 @@ def _fused_pass(
     if GRADIENT and not STREAMED:
         tl.store(pulls, pull)
 
-# %% ../../nbs/kernel/17_gpu.ipynb #cd4500a4
+# %% ../../nbs/kernel/17_gpu.ipynb #9cac4cf2
 @triton.jit
 def _half_steps(
     x: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor, n: tl.tensor, d: tl.tensor
@@ -197,11 +197,12 @@ def _mend(
     pulls += (slot * height + i[:, None]) * width + k[None, :]
     scale = 2 * _inverse(_smallest(sigma + batch * count, count))
     e_sum = tl.zeros([BLOCK], tl.float64)
+    AT_ONCE: tl.constexpr = COLUMNS if FEATURES <= 4 else 8  # as many columns as fit in registers
     for turn in range(first, last):
         left = (tl.cast(turn, tl.int64) * stride % (height // COLUMNS) * COLUMNS).to(tl.int32)
-        for part in range(0, COLUMNS, 8):
-            j = left + part + tl.arange(0, 8)
-            a = tl.zeros([8, BLOCK], tl.float32)
+        for part in range(0, COLUMNS, AT_ONCE):
+            j = left + part + tl.arange(0, AT_ONCE)
+            a = tl.zeros([AT_ONCE, BLOCK], tl.float32)
             for start in range(0, d, FEATURES):
                 step = _half_steps(x, i, j, start + k, n, d) * scale
                 a -= tl.sum(step * step, 2) / 2
@@ -277,9 +278,9 @@ def _finish(
         scale = _inverse(_smallest(sigma + batch * count, count))
         tl.store(gradient + (batch * n + i) * d + k, (pull - k_sum * z) * factor * scale, inside)
 
-# %% ../../nbs/kernel/17_gpu.ipynb #48fdaaf4
+# %% ../../nbs/kernel/17_gpu.ipynb #f1736546
 PREPARE = {"BLOCK": 8, "FEATURES": 128}
-_MEND = {"BLOCK": 16, "FEATURES": 16}
+_MENDED_ROWS = 16
 _PROGRAMS, _MOST_SHARES = 512, 8  # enough to fill a large GPU; each share holds a gradient
 
 
@@ -312,7 +313,7 @@ class Launch:
             "num_stages": 2,
         }
 
-# %% ../../nbs/kernel/17_gpu.ipynb #1d976cfc
+# %% ../../nbs/kernel/17_gpu.ipynb #c202aaf4
 def _launch(
     x: Tensor, pairs: Pairs, sigma: Tensor, want_gradient: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -338,9 +339,9 @@ def _launch(
         _prepare[grid](x, *pairs, sigma, high, low, facts, rho, n, d, *sizes, **PREPARE)
         partial = facts, rho, sums, pulls
         _fused_pass[batch * blocks, shares](high, low, *partial, *sizes, stride, **settings)
-        same = {"COLUMNS": settings["COLUMNS"], "GRADIENT": want_gradient}
-        _mend[batch * height // _MEND["BLOCK"], shares](
-            x, sigma, *partial, n, d, *sizes, stride, **same, **_MEND
+        tile = _MENDED_ROWS, settings["COLUMNS"], 4 if d <= 4 else 16
+        _mend[batch * height // _MENDED_ROWS, shares](
+            x, sigma, *partial, n, d, *sizes, stride, *tile, want_gradient
         )
         pieces = triton.cdiv(n, PREPARE["BLOCK"]) * triton.cdiv(d, PREPARE["FEATURES"])
         programs = 1 + pieces * want_gradient

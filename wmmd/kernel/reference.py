@@ -17,7 +17,7 @@ def _within(e: Tensor, p: Tensor, unbiased: bool) -> Tensor:
     off_diagonal = 1 - p.square().sum()
     return p @ e @ p / (off_diagonal if unbiased and off_diagonal > 0 else 1)
 
-# %% ../../nbs/kernel/10_reference.ipynb #cee47270
+# %% ../../nbs/kernel/10_reference.ipynb #6edb2e4a
 def reference_mmd2(
     x: Tensor,
     groups: Tensor,
@@ -29,7 +29,9 @@ def reference_mmd2(
     """MMD² of the rows of `x` in float64, from the whole n×n matrix."""
     x, weights = x.double(), weights.double()
     distance = torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")  # (n, n)
-    e = torch.stack([torch.expm1(-0.5 * (distance / s) ** 2) for s in sigma]).mean(0)
+    exponents = torch.stack([-0.5 * (distance / s) ** 2 for s in sigma])
+    # expm1's derivative is its result plus one, which has no digits left where K is tiny.
+    e = torch.where(exponents > -1, exponents.expm1(), exponents.exp() - 1).mean(0)
     by_stratum = []
     for stratum in strata.unique():
         members = [weights * ((groups == g) & (strata == stratum)) for g in groups.unique()]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/kernel/18c_median.ipynb #379a5638
+# %% ../../nbs/kernel/18c_median.ipynb #4ff7db71
 import math
 
 import numba
@@ -13,7 +13,7 @@ import numpy as np
 
 from .cpu import _in_threads, _threads
 from .matmul import _distances
-from .simd import VECTOR_BYTES, compiled, lanes, worker
+from .simd import VECTOR_BYTES, compiled, fill, lanes, load, total, where, worker
 from .tiles import DEPTH
 
 # %% ../../nbs/kernel/18c_median.ipynb #c5969f6c
@@ -34,29 +34,34 @@ def _fill_strip(x: np.ndarray, n: int, block: int, strip: np.ndarray, turned: np
     if n < left + lane:
         strip[:, n - left :] = 0
 
-# %% ../../nbs/kernel/18c_median.ipynb #272a887b
+# %% ../../nbs/kernel/18c_median.ipynb #d325c8d5
 @worker
-def _count_apart(x: np.ndarray, n: int, block: int, strip: np.ndarray) -> float:
-    """The strip's distances above zero, or NaN if `x`'s type could not hold one of them."""
-    lane, apart, finite = lanes(x), 0, 0
-    for i in range(len(strip)):
-        for r in range(lane):
-            apart += strip[i, r] > 0
-            finite += strip[i, r] < np.inf
-    left = block * lane
-    real = min(lane, n - left)
-    for r in range(real if apart < real * left + real * (real - 1) // 2 else 0):
+def _count_above(values: np.ndarray, level: float) -> float:
+    count = zero = fill(load(values, 0, values), 0)
+    for start in range(0, len(values), lanes(values)):
+        count = count + where(load(values, start, values) > level, fill(zero, 1), zero)
+    return total(count)
+
+# %% ../../nbs/kernel/18c_median.ipynb #cc9d7a47
+@worker
+def _zeros_are_repeats(x: np.ndarray, n: int, block: int, strip: np.ndarray, apart: float) -> bool:
+    left = block * lanes(x)
+    real = min(lanes(x), n - left)
+    if apart == real * left + real * (real - 1) // 2:
+        return True  # there are none
+    for r in range(real):
         for i in range(left + r):
             if strip[i, r] == 0:
                 for k in range(x.shape[1]):
-                    finite -= x[i, k] != x[left + r, k]
+                    if x[i, k] != x[left + r, k]:
+                        return False
                 break
-    return apart if finite == strip.size else np.nan
+    return True
 
-# %% ../../nbs/kernel/18c_median.ipynb #7431ef81
+# %% ../../nbs/kernel/18c_median.ipynb #e64fd572
 @compiled(parallel={"prange": True, "numpy": False, "setitem": False, "reduction": False})
 def _fill_strips(x: np.ndarray, n: int, threads: int, arena: np.ndarray) -> float:
-    """Write the strips at the start of `arena`, and count the distances above zero."""
+    """Write the strips at the start of `arena`, and count the distances above zero, or give NaN."""
     lane = lanes(x)
     blocks = len(x) // lane
     room = arena.view(x.dtype)
@@ -70,13 +75,31 @@ def _fill_strips(x: np.ndarray, n: int, threads: int, arena: np.ndarray) -> floa
                 top = lane * block * (block + 1) // 2
                 strip = rows[top : top + lane * (block + 1)]
                 _fill_strip(x, n, block, strip, turned)
-                counts[block] = _count_apart(x, n, block, strip)
+                flat = room[top * lane : top * lane + strip.size]
+                found = _count_above(flat, 0.0)
+                is_sound = _count_above(flat, -1.0) == len(flat)  # a NaN is above nothing
+                is_sound &= _zeros_are_repeats(x, n, block, strip, found)
+                counts[block] = found if is_sound else np.nan
     apart = 0.0
     for count in counts:
         apart += count
     return apart
 
-# %% ../../nbs/kernel/18c_median.ipynb #322dd1bb
+# %% ../../nbs/kernel/18c_median.ipynb #84cc2a22
+@compiled()
+def _with_above(values: np.ndarray, count: int) -> float:
+    """The least of these non-negative values that has at most `count` above it."""
+    bits = np.zeros(1, np.int64)
+    level = bits.view(values.dtype)  # its first entry is the low bytes of `bits`
+    for place in range(8 * values.itemsize - 2, -1, -1):
+        bits[0] += (1 << place) - 1
+        if _count_above(values, level[0]) > count:
+            bits[0] += 1
+        else:
+            bits[0] -= (1 << place) - 1
+    return level[0]
+
+# %% ../../nbs/kernel/18c_median.ipynb #41f91a2d
 _LEAST_SQUARE = 1e-25  # well clear of where float32 starts to lose digits
 
 
@@ -90,9 +113,9 @@ def _quick_median(x: np.ndarray) -> float | None:
         apart = _fill_strips(np.ascontiguousarray(padded), n, threads, arena)
         if not apart > 0:
             return None
-        squares, rank = arena.view(x.dtype)[:size], size - 1 - int(apart) // 2
-        squares.partition(rank)
-        return math.sqrt(squares[rank]) if squares[rank] > _LEAST_SQUARE else None
+        squares = arena.view(x.dtype)[:size]
+        square = _with_above(squares, int(apart) // 2)
+        return math.sqrt(square) if _LEAST_SQUARE < square and squares.max() < np.inf else None
 
     threads = _threads(n, d)
     return _in_threads(middle, threads, x.itemsize * (size + threads * DEPTH * lane))

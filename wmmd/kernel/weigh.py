@@ -66,18 +66,20 @@ def _add_exactly(job: Job, i: int, j: int, mirror: bool) -> None:
         if not mirror:
             break
 
-# %% ../../nbs/kernel/14a_weigh.ipynb #9a546291
+# %% ../../nbs/kernel/14a_weigh.ipynb #af853a3a
 @worker
-def _take_out_delicate(job: Job, row: np.ndarray, i: int, left: int, mirror: bool) -> int:
-    """Do this row's delicate pairs exactly, and count them."""
-    x, norms, stratum, taken = job.x, job.rows[HALF_NORM], job.rows[STRATUM], 0
+def _take_out_delicate(
+    job: Job, row: np.ndarray, i: int, left: int, mirror: bool, patience: int
+) -> int:
+    """Do this row's delicate pairs exactly. Each uses up one of `patience`; the rest is returned."""
+    x, norms, stratum = job.x, job.rows[HALF_NORM], job.rows[STRATUM]
     if mirror:  # a cheap look first: is anything near enough, even at the largest norm?
         nearest = fill(load(row, 0, x), -np.inf)
         for c in range(0, len(row), lanes(x)):
             nearest = maximum(nearest, load(row, c, x) - load(norms, left + c, x))
         most = norms[i] + job.summary[_LARGEST_NORM]
         if not bits(nearest > norms[i] + min(1 / 32 - most / 64, 4 - most / 4)):
-            return 0
+            return patience
     for c in range(0, len(row), lanes(x)):
         size = load(norms, left + c, x) + norms[i]
         limit = minimum(1 / 32 - size * (1 / 64), 4 - size * (1 / 4))
@@ -87,9 +89,11 @@ def _take_out_delicate(job: Job, row: np.ndarray, i: int, left: int, mirror: boo
             if flagged >> lane & 1:
                 row[c + lane] = -np.inf
                 if j != i and stratum[j] == stratum[i]:
+                    patience -= 1
+                    if patience < 0:
+                        return patience
                     _add_exactly(job, i, j, mirror)
-                    taken += 1
-    return taken
+    return patience
 
 # %% ../../nbs/kernel/14a_weigh.ipynb #00a265a9
 @inlined
@@ -132,7 +136,7 @@ def _weigh_vectors(job: Job, row: np.ndarray, i: int, left: int, mirror: bool, m
     if not mild:
         job.sums[1, i] += total(k_sum)
 
-# %% ../../nbs/kernel/14a_weigh.ipynb #d7d32b3b
+# %% ../../nbs/kernel/14a_weigh.ipynb #e8215bbd
 _PAIRS_PER_DELICATE = 256
 
 
@@ -140,12 +144,12 @@ _PAIRS_PER_DELICATE = 256
 def weigh(job: Job, tile: np.ndarray, top: int, left: int, first: int, last: int) -> None:
     """Turn the tile's rows from `first` up to `last` into C."""
     width, mirror, mild = min(len(tile), len(job.u) - left), top != left, is_mild(job)
-    patience = (last - first) * width // _PAIRS_PER_DELICATE
+    patience = (last - first) * width // (_PAIRS_PER_DELICATE if job.summary[_MAY_GIVE_UP] else 1)
     for r in range(first, last):
         row, i = tile[r, :width], top + r
         if job.rows[HALF_NORM, i] + job.summary[_LARGEST_NORM] > 2:
-            patience -= _take_out_delicate(job, row, i, left, mirror)
-            if patience < 0 and job.summary[_MAY_GIVE_UP]:
+            patience = _take_out_delicate(job, row, i, left, mirror, patience)
+            if patience < 0:
                 job.summary[_GAVE_UP] = True
                 return
         if mild and mirror:

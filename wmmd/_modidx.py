@@ -732,6 +732,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'wmmd.kernel.simd.widen': ('kernel/simd.html#widen', 'wmmd/kernel/simd.py'),
                                   'wmmd.kernel.simd.worker': ('kernel/simd.html#worker', 'wmmd/kernel/simd.py')},
             'wmmd.kernel.tiles': { 'wmmd.kernel.tiles.Job': ('kernel/tiles.html#job', 'wmmd/kernel/tiles.py'),
+                                   'wmmd.kernel.tiles._amid': ('kernel/tiles.html#_amid', 'wmmd/kernel/tiles.py'),
+                                   'wmmd.kernel.tiles._amid_vectors': ('kernel/tiles.html#_amid_vectors', 'wmmd/kernel/tiles.py'),
                                    'wmmd.kernel.tiles._centre': ('kernel/tiles.html#_centre', 'wmmd/kernel/tiles.py'),
                                    'wmmd.kernel.tiles.add_up_norms': ('kernel/tiles.html#add_up_norms', 'wmmd/kernel/tiles.py'),
                                    'wmmd.kernel.tiles.arena_bytes': ('kernel/tiles.html#arena_bytes', 'wmmd/kernel/tiles.py'),

@@ -107,6 +107,16 @@ def test_awkward_rows_in_float64(name, d, kind):
     assert abs(values[0] / values[1] - 1) < 1e-11 and (found - exact).norm() < 1e-11 * exact.norm()
 
 
+@pytest.mark.parametrize("d", [2, 40])
+@pytest.mark.parametrize("far_rows", [1, 5])
+def test_far_rows_at_a_wide_bandwidth(agrees, backend, device, d, far_rows):
+    """They drag the mean far from the others, but by too few bandwidths to make a pair delicate."""
+    n = 150 if backend == "triton" and device == "cpu" else 1000
+    x, _, _ = problem(n, d)
+    x[:far_rows] = 2e4 * (1 + torch.arange(far_rows))[:, None] / math.sqrt(d)
+    agrees(x, torch.arange(n) > n // 3, sigma=1000)
+
+
 @pytest.mark.parametrize("unit", [1e-20, 1e20])
 def test_far_clusters_in_extreme_units(agrees, unit):
     x, groups, weights = problem(40, 3)

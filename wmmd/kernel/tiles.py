@@ -6,8 +6,8 @@
 __all__ = ['HALF_NORM', 'WEIGHT', 'OWN', 'CELL', 'STRATUM', 'INDEX', 'PITCH', 'DEPTH', 'Job', 'arena_bytes', 'new_job', 'pack',
            'add_up_norms', 'is_mild', 'gram', 'reflect', 'pull', 'sum_rows', 'finish']
 
-# %% ../../nbs/kernel/14_tiles.ipynb #bb1cf2a8
-from typing import NamedTuple
+# %% ../../nbs/kernel/14_tiles.ipynb #fb8bc268
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -25,6 +25,7 @@ from wmmd.kernel.simd import (
     store,
     total,
     transpose,
+    where,
     widen,
     worker,
 )
@@ -124,22 +125,51 @@ def new_job(
         gradient,
     )
 
-# %% ../../nbs/kernel/14_tiles.ipynb #e6dabb03
+# %% ../../nbs/kernel/14_tiles.ipynb #6ebad1eb
+_SAMPLES, _SAMPLED = 3, 24
+
+
+@inlined
+def _amid_vectors(z: np.ndarray, n: int, mean: Any) -> Any:
+    low, high = fill(mean, -np.inf), fill(mean, np.inf)
+    for sample in range(_SAMPLES):
+        least, most = fill(mean, np.inf), fill(mean, -np.inf)
+        for k in range(sample, _SAMPLED, _SAMPLES):
+            row = load(z[k * n // _SAMPLED], 0, z)
+            least, most = minimum(least, row), maximum(most, row)
+        low, high = maximum(low, least), minimum(high, most)
+    return where(minimum(maximum(mean, low), high) == mean, mean, low * 0.5 + high * 0.5)
+
+
+@inlined
+def _amid(column: np.ndarray, mean: float) -> float:
+    """`_amid_vectors` for one feature."""
+    low, high = -np.inf, np.inf
+    for sample in range(_SAMPLES):
+        least, most = np.inf, -np.inf
+        for k in range(sample, _SAMPLED, _SAMPLES):
+            value = column[k * len(column) // _SAMPLED]
+            least, most = min(least, value), max(most, value)
+        low, high = max(low, least), min(high, most)
+    return mean if low <= mean <= high else low / 2 + high / 2
+
+# %% ../../nbs/kernel/14_tiles.ipynb #0a0cf65d
 @worker
 def _centre(job: Job, panel: int) -> float:
     """Fill one panel of z. The result is zero, or NaN if that part of `x` is not finite."""
     x, (n, d), z = job.x, job.x.shape, job.by_feature[panel]
     start = panel * z.shape[1]
     share, scale, clip = 1 / n, min(1 / job.sigma, np.finfo(x.dtype).max), CLIP
-    if job.summary[_BY_DIFFERENCES]:
-        share, scale, clip = 0.0, 0.5, np.inf
+    centred = not job.summary[_BY_DIFFERENCES]
+    if not centred:
+        scale, clip = 0.5, np.inf
     if start + lanes(x) <= d:
         mean = widen(fill(load(z[0], 0, x), 0))
         for i in range(n):  # copy first: a column of x is too scattered to stay in the cache
             values = load(x[i], start, x)
             store(z[i], 0, values)
             mean = mean + widen(values) * share
-        middle = narrow(mean, x)
+        middle = _amid_vectors(z, n, narrow(mean, x)) * centred
         for i in range(n):
             store(z[i], 0, minimum(maximum((load(z[i], 0, x) - middle) * scale, -clip), clip))
         z[n:] = 0
@@ -149,8 +179,9 @@ def _centre(job: Job, panel: int) -> float:
         column, centre = x[:, start + k], 0.0
         for i in range(n):
             centre += column[i] * share
+        point = x.dtype.type(_amid(column, centre) * centred)
         for i in range(n):
-            z[i, k] = min(max((column[i] - x.dtype.type(centre)) * scale, -clip), clip)
+            z[i, k] = min(max((column[i] - point) * scale, -clip), clip)
         poison += 0 * centre
     return poison
 

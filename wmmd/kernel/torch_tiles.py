@@ -58,7 +58,7 @@ def _by_differences(x: Tensor, i: slice, j: slice, scale: Tensor) -> Tensor:
     runs = [s.mul_(2 * scale[..., None]).square_().sum(3) for _, s in _half_steps(x, i, j)]
     return torch.cat(runs, 1) / -2
 
-# %% ../../nbs/kernel/11a_torch.ipynb #52b2b8e7
+# %% ../../nbs/kernel/11a_torch.ipynb #f570746c
 _TILE = {"cpu": 2**18, "accelerator": 2**20}  # pairs: enough to fill a cache, or a card
 _FEW_STEPS = 2**24  # n²d up to which differences take a small card about a millisecond
 
@@ -74,8 +74,8 @@ def _rounds_products(device: torch.device) -> bool:
 
 
 def _centred(x: Tensor, scale: Tensor) -> Tensor:
-    """z, about the median of some 64 rows, which an outlier does not move."""
-    sample = x[:, :: math.ceil(x.shape[1] / 64)].sort(1).values
+    """z, about the median of some 16 rows, which an outlier does not move."""
+    sample = x[:, :: math.ceil(x.shape[1] / 16)].sort(1).values
     z = (x - sample[:, sample.shape[1] // 2, None]) * scale
     return z.clamp_(-CLIP, CLIP) + 0 * x  # clipping must not hide a NaN
 

@@ -234,7 +234,7 @@ def _general(
 
 _SHORT_WAYS = {"cpu": _short_cpu, "triton": _short_triton}
 
-# %% ../../nbs/kernel/19_mmd.ipynb #059d7ca9
+# %% ../../nbs/kernel/19_mmd.ipynb #3937a566
 Sigma = float | Sequence[float] | Tensor | str
 
 
@@ -255,6 +255,10 @@ def mmd2(
     bandwidths, pairs of groups and strata: 0-d, or (B,) for a batch. It is float64 for float64
     input and float32 otherwise, and differentiable once in `x` and `weights`.
     """
+    if torch.compiler.is_compiling() and _is_transformed():
+        # Tracing would drop our rules for `torch.func`, so this call stays out of the graph.
+        options = {"sigma": sigma, "strata": strata, "unbiased": unbiased, "backend": backend}
+        return torch.compiler.disable(mmd2)(x, groups, weights, **options)
     x = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
     if not 1 <= x.ndim <= 3 or x.numel() == 0 or x.is_complex():
         raise ValueError(

@@ -194,14 +194,11 @@ def _outside_transforms(function: Callable[[Tensor], Tensor], values: Tensor) ->
     """`function(values)`, as a constant. It must keep any leading axes."""
     return _Plain.apply(function, values.detach()) if _is_transformed() else function(values)
 
-# %% ../../nbs/kernel/18_op.ipynb #f0e284d9
+# %% ../../nbs/kernel/18_op.ipynb #d0128694
 def pair_sum(x: Tensor, pairs: Pairs, sigma: Tensor, backend: str) -> Tensor:
     """Σ u u S E in float64 for each problem of a batch, differentiable in x and u."""
     if _is_transformed():
-        # A traced function would lose its rules, and keep only its `forward`.
-        apply = _Transformed.apply
-        apply = torch.compiler.disable(apply) if torch.compiler.is_compiling() else apply
-        return apply(x, *pairs, sigma, backend, True)[0]
+        return _Transformed.apply(x, *pairs, sigma, backend, True)[0]
     want_gradient = torch.is_grad_enabled() and (x.requires_grad or pairs.u.requires_grad)
     return torch.ops.wmmd.pair_sum.default(x, *pairs, sigma, backend, want_gradient)[0]
 

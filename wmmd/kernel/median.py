@@ -115,7 +115,7 @@ def _quick_median(x: np.ndarray) -> float | None:
             return None
         squares = arena.view(x.dtype)[:size]
         square = _with_above(squares, int(apart) // 2)
-        return math.sqrt(square) if _LEAST_SQUARE < square and squares.max() < np.inf else None
+        return math.sqrt(square) if square > _LEAST_SQUARE and squares.max() < np.inf else None
 
     threads = _threads(n, d)
     return _in_threads(middle, threads, x.itemsize * (size + threads * DEPTH * lane))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "device files together progress spellings jobs kernel method data app paper cli".split()  # noqa: SIM905
+LAYERS = "device files together progress spellings jobs kernel method data datasets app paper cli".split()  # noqa: SIM905
 NOTEBOOKS = sorted(
     path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts
 )

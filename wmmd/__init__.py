@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mmd2', 'MMDLoss', 'InvariantLoss', 'balance_weights', 'invariance_test', 'audit', 'InvariantClassifier', 'load']
 
-# %% ../nbs/index.ipynb #334ddb96
+# %% ../nbs/index.ipynb #de97c62d
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +40,8 @@ _all_ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "datasets":
+        return import_module("wmmd.datasets")
     if name not in _HOMES:
         raise AttributeError(f"module 'wmmd' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"wmmd.{_HOMES[name]}"), name)
@@ -47,4 +49,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(_HOMES)
+    return sorted([*_HOMES, "datasets"])

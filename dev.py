@@ -1,6 +1,6 @@
 """Set up `.venv` with nothing but Python, and run one task in it.
 
-python dev.py demo    remove a shortcut from embedded digits
+python dev.py demo    remove most of a shortcut from embedded digits
 python dev.py test    nbdev_test and pytest
 python dev.py lint    ruff, mypy, and a check that wmmd/ is what the notebooks export
 python dev.py lab     open the notebooks in JupyterLab

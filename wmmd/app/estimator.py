@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['InvariantClassifier', 'load']
 
-# %% ../../nbs/5_app/01_estimator.ipynb #6fde1f45
+# %% ../../nbs/5_app/01_estimator.ipynb #d7b7a212
 import json
 import tempfile
 import warnings
-from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -17,8 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
-from sklearn.base import BaseEstimator, ClassifierMixin, is_regressor
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
@@ -31,187 +29,111 @@ from wmmd.app.arguments import (
     _Training,
     _validation_cautions,
 )
-from .cautions import _far_cells, _identifiers, _label_copies
-from .finetune import SCHEDULE, _EncoderLearner, _Tuned, _Tuning, candidates_for
-from .store import read_model, write_model
-from ..data.columns import Column, _Cells
-from ..data.encoders import _Encoder, _encoder_for, _stored_encoder
-from ..data.featurisers import _Array, _AsGiven, _Featuriser, _plain, _Sheet, _stacked, _Table
+from .cautions import _cautions
+from .finetune import _Tuned
+from .settings import _checked_method, _featuriser_for, _learners_for, _Settings
+from .store import _Predictor, read_model, write_model
+from ..data.columns import Column
+from ..data.encoders import _Encoder, _stored_encoder
+from ..data.featurisers import _Array, _Table
 from ..data.mismatches import _hold_to_training
-from ..device import _using, best_device
+from ..device import _using
 from ..files import DamagedFile
-from ..method.any_estimator import _EstimatorLearner, _refusal, _tried_rows
-from ..method.correction import Readout
-from ..method.learners import _WIDE, _heads, _Learner, _Scores
-from ..method.methods import Method, method_named
-from ..method.models import Scorer
-from ..method.search import _cross_fit, _winner
-from ..method.trees import _Forest, _TreeLearner
-from ..method.weights import Rows, seeded
+from ..method.search import _cross_fit, _Found, _winner
+from ..method.weights import seeded
 
-# %% ../../nbs/5_app/01_estimator.ipynb #17e09a65
-def _featuriser_for(model: "InvariantClassifier", part: _Part) -> _Featuriser:
-    X = part.X
-    if model.encoder is not None:
-        return _encoder_for(model.encoder, X, model.image_size, model.verbose)
-    if isinstance(X, str | PathLike) or (model.estimator is None and _is_raw(X)):
-        raise ValueError("for texts or images, give an encoder, such as encoder='resnet50.a1_in1k'")
-    if not (isinstance(X, pd.DataFrame) and X.size):
-        return _Array() if model.estimator is None else _AsGiven()
-    if model.estimator is None:
-        return _Table.learn(X)
-    y = np.ravel(_plain(part.y))
-    all_numbers = X.select_dtypes("number").shape == X.shape and X.notna().all(axis=None)
-    if all_numbers or len(y) != len(X) or pd.isna(y).any():  # bad labels are reported later
-        return _AsGiven()
-    tried, table = _tried_rows(X, y), _Table.learn(X)
-    if _refusal(model.estimator, X.iloc[tried], y[tried]) is None:
-        return _AsGiven()
-    refuses_ours = _refusal(model.estimator, table(table.read(X.iloc[tried])).numpy(), y[tried])
-    return _AsGiven() if refuses_ours else table
+# %% ../../nbs/5_app/01_estimator.ipynb #977df47e
+def _read(model: _Settings, X: Any, reset: bool = False) -> Any:
+    return model.featuriser_.read(X, partial(validate_data, model, reset=reset))
 
 
-def _is_raw(X: Any) -> bool:
-    first = next(iter(X), 0) if isinstance(X, list | pd.Series) else 0
-    return isinstance(first, str | PathLike) or hasattr(first, "getbands")
-
-# %% ../../nbs/5_app/01_estimator.ipynb #45c1e042
-def _cautions(featuriser: _Featuriser, inputs: list, y: Tensor) -> list[str]:
-    if isinstance(featuriser, _Array):
-        inputs = [_Sheet([_Cells(c) for c in x.T], pd.RangeIndex(len(x))) for x in inputs]
-    elif isinstance(featuriser, _Table):
-        for said in _identifiers(featuriser.columns, inputs[0]):
-            warnings.warn(said, stacklevel=4)
-    else:
-        return []
-    copies = _label_copies(featuriser.columns, inputs[0], y[: len(inputs[0])].numpy())
-    return _far_cells(featuriser.columns, inputs) + copies
-
-# %% ../../nbs/5_app/01_estimator.ipynb #00bbc92b
-_MOST_TREE_COLUMNS = 1000  # of a data frame; an array from `_WIDE` up is taken for an encoder's
-_MOST_TREE_OUTPUTS = 40  # classes and groups together
-
-
-def _suits_trees(featuriser: _Featuriser, rows: Rows) -> bool:
+def _meet(model: _Settings, parts: list[_Part], given_apart: bool) -> tuple[list, list[str]]:
+    """Learn the featuriser, and give each part's inputs and any cautions about them."""
+    for stale in ("_predictor", "n_features_in_", "feature_names_in_"):
+        model.__dict__.pop(stale, None)
+    model.featuriser_ = featuriser = _featuriser_for(model, parts[0])
     if isinstance(featuriser, _Table):
-        is_table = len(featuriser.columns) <= _MOST_TREE_COLUMNS
-    else:
-        is_table = isinstance(featuriser, _Array) and rows.x.shape[1] < _WIDE
-    return is_table and rows.classes + rows.groups <= _MOST_TREE_OUTPUTS
+        names = [column.name for column in featuriser.columns]
+        model.n_features_in_ = len(names)
+        if featuriser.named:
+            model.feature_names_in_ = np.array(names, object)
+    inputs = [_read(model, part.X, reset=part is parts[0]) for part in parts]
+    cautions = []
+    if len(parts) > 1:
+        training, validation = inputs
+        has_columns = not isinstance(featuriser, _Encoder)
+        found = featuriser.settled([training]).mismatches(validation) if has_columns else []
+        cautions = _validation_cautions(found, given_apart)
+    model.featuriser_ = featuriser.settled(inputs)
+    return inputs, cautions
 
+# %% ../../nbs/5_app/01_estimator.ipynb #1e059505
+def _keep(model: _Settings, found: _Found, prior: Tensor) -> None:
+    scores = found.scores
+    if isinstance(scores, _Tuned) and isinstance(model.featuriser_, _Encoder):
+        model.n_features_in_ = len(scores.heads.centre)
+        model.featuriser_ = model.featuriser_.tuned(scores.encoder)
+        scores = scores.heads
+    table = found.selection.table
+    model.candidates_ = table.assign(chosen=table.index == found.selection.winner)
+    model.class_prior_ = prior.numpy()
+    model.invariant_ = found.selection.invariant
+    model.tradeoff_ = found.tradeoff
+    model._predictor = _Predictor(scores, found.readout, (prior / found.prior).log())
 
-def _learners_for(
-    model: "InvariantClassifier", inputs: list, training: _Training, method: Method, scratch: Path
-) -> tuple[Rows, list[_Learner]]:
-    """The learners, and the rows with the `x` that they take."""
-    featuriser, balancings = model.featuriser_, method._balancings()
-    if model.finetune:
-        assert isinstance(featuriser, _Encoder)
-        if any(isinstance(part, np.ndarray) for part in inputs):
-            raise ValueError("finetune=True needs the raw inputs, and X holds features")
-        rate = model.learning_rate or featuriser.learning_rate
-        schedule = replace(SCHEDULE, epochs=model.epochs, learning_rate=rate)
-        tuning = model.finetune if isinstance(model.finetune, _Tuning) else _Tuning(scratch)
-        seed = model.random_state
-        seed = seed if isinstance(seed, int) else seeded(seed).initial_seed()
-        learner = _EncoderLearner(
-            featuriser.network,
-            method,
-            candidates_for(method),
-            schedule,
-            tuning,
-            seed,
-            model.verbose,
+# %% ../../nbs/5_app/01_estimator.ipynb #899df945
+def _fit(model: _Settings, given: _Part, validation: Any, units: Any, bins: int | None) -> None:
+    method = _checked_method(model)
+    parts, units = _parts(*given, validation, units)
+    inputs, cautions = _meet(model, parts, given_apart=not _is_mask(validation))
+
+    sizes = [part.shape[0] if hasattr(part, "shape") else len(part) for part in inputs]
+    training = _Training.of(parts, sizes, units, bins)
+    method, notes = training.suited(method)
+    cautions += _cautions(model.featuriser_, inputs, training.rows.y)
+    for said in cautions:
+        warnings.warn(said, stacklevel=3)
+    prior = None if model.class_prior is None else _class_shares(model.class_prior, training)
+
+    generator = seeded(model.random_state)
+    with tempfile.TemporaryDirectory() as scratch:
+        rows, learners = _learners_for(model, inputs, training, method, Path(scratch))
+        field = _cross_fit(
+            learners, rows, method, generator, training.validation, training.unit, model.verbose
         )
-        return replace(training.rows, x=featuriser.raw(_stacked(inputs))), [learner]
-    features = _stacked([featuriser(part) for part in inputs])
-    if isinstance(featuriser, _Encoder):
-        model.n_features_in_ = features.shape[1]
-    if model.estimator is not None:
-        given = _plain(features)
-        return training.rows, [
-            _EstimatorLearner(model.estimator, given, training.classes, balancings)
-        ]
-    rows = replace(training.rows, x=features)
-    trees = (
-        [_TreeLearner(balancings, len(rows))]
-        if balancings and _suits_trees(featuriser, rows)
-        else []
-    )
-    return rows, [*_heads(features, method, best_device()), *trees]
+        found = _winner(field, method, generator, model.strength)
 
-# %% ../../nbs/5_app/01_estimator.ipynb #4ed097d8
-def _checked_method(model: "InvariantClassifier") -> Method:
-    """The model's method, if its other parameters go with it."""
-    method, strength, estimator = method_named(model.method), model.strength, model.estimator
-    if not (isinstance(strength, int | float | np.number) and 0 <= strength <= 1):
-        raise ValueError(f"strength must be a number from 0 to 1, not {strength!r}")
-    if strength != 1 and model.method.lower() != "auto":
-        raise ValueError(f"strength needs method 'auto', not {model.method!r}")
-    if model.finetune and (model.encoder is None or estimator is not None):
-        raise ValueError("finetune=True needs an encoder, and no estimator")
-    if not (isinstance(model.epochs, int | np.integer) and model.epochs > 0):
-        raise ValueError(f"epochs must be a whole number above zero, not {model.epochs!r}")
-    if estimator is not None:
-        regresses = isinstance(estimator, BaseEstimator) and is_regressor(estimator)
-        if regresses or isinstance(estimator, type) or not hasattr(estimator, "predict"):
-            raise ValueError(f"estimator must be a scikit-learn classifier, not {estimator!r}")
-        if not method._balancings():
-            raise ValueError(f"method {model.method!r} trains a network, and takes no estimator")
-    return method
+    model.classes_ = training.classes
+    model.notes_ = found.notes + cautions + notes
+    _keep(model, found, found.prior if prior is None else prior)
 
-# %% ../../nbs/5_app/01_estimator.ipynb #740fcaf4
-@dataclass(frozen=True)
-class _Predictor:
-    """From features to logits. `prior_shift` takes those to the class shares that were asked for."""
+# %% ../../nbs/5_app/01_estimator.ipynb #2d01c9c9
+def _answers(model: _Settings, X: Any, allow_mismatch: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's class, and its probabilities."""
+    check_is_fitted(model)
+    with _using(model.device):
+        inputs = _read(model, X)
+        _hold_to_training(model.featuriser_.mismatches(inputs), allow_mismatch)
+        logits = model._predictor(model.featuriser_(inputs))
+    probabilities = (logits + model._predictor.prior_shift).softmax(1)
+    return model.classes_[logits.argmax(1).numpy()], probabilities.numpy()
 
-    scores: _Scores
-    readout: Readout
-    prior_shift: Tensor
+# %% ../../nbs/5_app/01_estimator.ipynb #83c2e05a
+class _ForScikitLearn(ClassifierMixin, _Settings):
+    """The answers to scikit-learn's own questions."""
 
-    def __call__(self, features: Any) -> Tensor:
-        takes_tensors = isinstance(self.scores, Scorer | _Forest)
-        return self.readout(self.scores(features if takes_tensors else _plain(features)))
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_predictor")
 
-    def tensors(self) -> dict[str, Tensor]:
-        assert isinstance(self.scores, Scorer | _Forest)
-        own = self.scores._asdict() if isinstance(self.scores, Scorer) else self.scores.tensors()
-        readout = {"readout/mix": self.readout.mix, "readout/bias": self.readout.bias}
-        return {**own, **readout, "prior_shift": self.prior_shift}
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        if isinstance(self.estimator, BaseEstimator) and self.encoder is None:
+            tags.input_tags = get_tags(self.estimator).input_tags
+        return tags
 
-    @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
-        scores: _Scores
-        if "trees/label/0" in tensors:
-            scores = _Forest.from_tensors(tensors)
-        else:
-            scores = Scorer(*(tensors[name] for name in Scorer._fields))
-        shift = tensors["prior_shift"]
-        same = torch.eye(len(shift), dtype=torch.float64)  # format 1 folded its readout in
-        readout = Readout(tensors.get("readout/mix", same), tensors.get("readout/bias", 0 * shift))
-        return cls(scores, readout, shift)
-
-# %% ../../nbs/5_app/01_estimator.ipynb #eee134ac
-class InvariantClassifier(ClassifierMixin, BaseEstimator):
+# %% ../../nbs/5_app/01_estimator.ipynb #9bdccea9
+class InvariantClassifier(_ForScikitLearn):
     """A classifier that does not lean on the shortcut named by `aux`.
-
-    Parameters
-    ----------
-    method : "auto", or "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T" or
-        "wMMD-reg-S".
-    random_state : the seed.
-    estimator : a scikit-learn classifier or pipeline, to train in place of our own models.
-    encoder : for images or text, a timm or Hugging Face name, or a torch module.
-    finetune : whether to train the encoder too, for `epochs` at `learning_rate`.
-    image_size : the side that images are resized to; by default the encoder's own.
-    strength : from 0, as accurate as can be where the shortcut holds, to 1, invariant.
-    class_prior : the class shares for which `predict_proba` is calibrated: "train", "uniform", or
-        a list or dict of shares. By default they are those under which the most probable class is
-        the prediction. `predict` serves the worst group, whatever is given here.
-    allow_mismatch : whether to predict, with a warning, from a column that is mostly unlike
-        anything in training. By default that is refused.
-    device : where networks run, such as "cpu" or "cuda:1". By default, the GPU if there is one.
-    verbose : whether to show progress bars.
 
     Attributes
     ----------
@@ -223,40 +145,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
     featuriser_ : what turns the inputs into features.
     """
 
-    featuriser_: _Featuriser
-    device: Any = None  # for a model that was pickled without one
     __metadata_request__fit = {"aux": True}  # an estimator that needs aux always asks for it
-
-    def __init__(
-        self,
-        method: str = "auto",
-        random_state: Any = 0,
-        *,
-        estimator: Any = None,
-        encoder: Any = None,
-        finetune: Any = False,
-        epochs: int = SCHEDULE.epochs,
-        learning_rate: float | None = None,
-        image_size: int | None = None,
-        strength: float = 1.0,
-        class_prior: Any = None,
-        allow_mismatch: bool = False,
-        device: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self.method = method
-        self.random_state = random_state
-        self.estimator = estimator
-        self.encoder = encoder
-        self.finetune = finetune
-        self.epochs = epochs
-        self.learning_rate = learning_rate
-        self.image_size = image_size
-        self.strength = strength
-        self.class_prior = class_prior
-        self.allow_mismatch = allow_mismatch
-        self.device = device
-        self.verbose = verbose
 
     def fit(
         self,
@@ -278,102 +167,30 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         `bins` quantile bins: four by default, and none for 0.
         """
         with _using(self.device):
-            return self._fit(X, y, aux, validation, units, bins)
-
-    def _fit(self, X: Any, y: Any, aux: Any, validation: Any, units: Any, bins: int | None) -> Self:
-        method, (parts, units) = _checked_method(self), _parts(X, y, aux, validation, units)
-        for stale in ("_predictor", "n_features_in_", "feature_names_in_"):
-            self.__dict__.pop(stale, None)
-        inputs, cautions = self._meet(parts, given_apart=not _is_mask(validation))
-        sizes = [part.shape[0] if hasattr(part, "shape") else len(part) for part in inputs]
-        training = _Training.of(parts, sizes, units, bins)
-        method, notes = training.suited(method)
-        for said in (cautions := cautions + _cautions(self.featuriser_, inputs, training.rows.y)):
-            warnings.warn(said, stacklevel=3)
-        prior = None if self.class_prior is None else _class_shares(self.class_prior, training)
-
-        generator = seeded(self.random_state)
-        with tempfile.TemporaryDirectory() as scratch:
-            rows, learners = _learners_for(self, inputs, training, method, Path(scratch))
-            field = _cross_fit(
-                learners, rows, method, generator, training.validation, training.unit, self.verbose
-            )
-            found = _winner(field, method, generator, self.strength)
-        scores, table = found.scores, found.selection.table
-        if isinstance(scores, _Tuned) and isinstance(self.featuriser_, _Encoder):
-            self.n_features_in_ = len(scores.heads.centre)
-            self.featuriser_, scores = self.featuriser_.tuned(scores.encoder), scores.heads
-        prior = found.prior if prior is None else prior
-        self.classes_, self.class_prior_ = training.classes, prior.numpy()
-        self.candidates_ = table.assign(chosen=table.index == found.selection.winner)
-        self.invariant_, self.tradeoff_ = found.selection.invariant, found.tradeoff
-        self.notes_ = found.notes + cautions + notes
-        self._predictor = _Predictor(scores, found.readout, (prior / found.prior).log())
+            _fit(self, _Part(X, y, aux), validation, units, bins)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The class of each row, at the threshold that serves the worst group."""
-        return self._answers(X, self.allow_mismatch)[0]
+        classes, _ = _answers(self, X, self.allow_mismatch)
+        return classes
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities of `classes_`, calibrated for `class_prior_`."""
-        return self._answers(X, self.allow_mismatch)[1]
+        _, probabilities = _answers(self, X, self.allow_mismatch)
+        return probabilities
 
     def save(self, path: str | PathLike) -> None:
         """Write the model to the folder `path`, for `wmmd.load`."""
-        check_is_fitted(self)
-        if not isinstance(self._predictor.scores, Scorer | _Forest):
-            raise ValueError(
-                f"save writes no pickles, so it can't store the estimator {type(self.estimator).__name__}:"
-                " use pickle or joblib on the fitted InvariantClassifier"
-            )
-        about, tensors = self.featuriser_.state()
-        write_model(Path(path), _described(self) | about, self._predictor.tensors() | tensors)
+        _save(self, Path(path))
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_predictor")
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        if isinstance(self.estimator, BaseEstimator) and self.encoder is None:
-            tags.input_tags = get_tags(self.estimator).input_tags
-        return tags
-
-    def _read(self, X: Any, reset: bool = False) -> Any:
-        return self.featuriser_.read(X, partial(validate_data, self, reset=reset))
-
-    def _meet(self, parts: list[_Part], given_apart: bool) -> tuple[list, list[str]]:
-        """Learn the featuriser, and give each part's inputs and any cautions about them."""
-        self.featuriser_ = featuriser = _featuriser_for(self, parts[0])
-        if isinstance(featuriser, _Table):
-            names = [column.name for column in featuriser.columns]
-            self.n_features_in_ = len(names)
-            if featuriser.named:
-                self.feature_names_in_ = np.array(names, object)
-        inputs, cautions = [self._read(part.X, reset=part is parts[0]) for part in parts], []
-        if len(parts) > 1:
-            has_columns = not isinstance(featuriser, _Encoder)
-            found = featuriser.settled(inputs[:1]).mismatches(inputs[1]) if has_columns else []
-            cautions = _validation_cautions(found, given_apart)
-        self.featuriser_ = featuriser.settled(inputs)
-        return inputs, cautions
-
-    def _answers(self, X: Any, allow_mismatch: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's class, and its probabilities."""
-        check_is_fitted(self)
-        with _using(self.device):
-            inputs = self._read(X)
-            _hold_to_training(self.featuriser_.mismatches(inputs), allow_mismatch)
-            logits = self._predictor(self.featuriser_(inputs))
-        probabilities = (logits + self._predictor.prior_shift).softmax(1)
-        return self.classes_[logits.argmax(1).numpy()], probabilities.numpy()
-
-# %% ../../nbs/5_app/01_estimator.ipynb #e9ab62b7
-def _described(model: InvariantClassifier) -> dict[str, Any]:
+# %% ../../nbs/5_app/01_estimator.ipynb #9c23872b
+def _described(model: _Settings) -> dict[str, Any]:
     def records(table: pd.DataFrame) -> list[dict]:
         return json.loads(table.to_json(orient="records", double_precision=15))
 
-    seed, prior = model.random_state, model.class_prior
+    seed = model.random_state
+    prior = model.class_prior
     return {
         "parameters": {
             "method": model.method,
@@ -398,30 +215,47 @@ def _described(model: InvariantClassifier) -> dict[str, Any]:
         "tradeoff": None if model.tradeoff_ is None else records(model.tradeoff_),
     }
 
-# %% ../../nbs/5_app/01_estimator.ipynb #115f3c44
+# %% ../../nbs/5_app/01_estimator.ipynb #f88afcf1
+def _save(model: _Settings, folder: Path) -> None:
+    check_is_fitted(model)
+    if model.estimator is not None:
+        raise ValueError(
+            f"save writes no pickles, so it can't store the estimator {type(model.estimator).__name__}:"
+            " use pickle or joblib on the fitted InvariantClassifier"
+        )
+    about, tensors = model.featuriser_.state()
+    write_model(folder, _described(model) | about, model._predictor.tensors() | tensors)
+
+# %% ../../nbs/5_app/01_estimator.ipynb #3ac1b309
+def _restored(about: dict, tensors: dict, encoder: nn.Module | None) -> InvariantClassifier:
+    model = InvariantClassifier(**about["parameters"])
+    model.classes_ = np.array(about["classes"], about["class_type"])
+    model.class_prior_ = np.array(about["class_prior"])
+    model.n_features_in_ = about["features"]
+    model.candidates_ = pd.DataFrame(about["candidates"])
+    model.tradeoff_ = pd.DataFrame(about["tradeoff"]) if about.get("tradeoff") else None
+    model.invariant_ = about["invariant"]
+    model.notes_ = about["notes"]
+    model._predictor = _Predictor.from_tensors(tensors)
+    model.featuriser_ = _Array([Column(**column) for column in about.get("array_columns", [])])
+    if about["feature_names"]:
+        model.feature_names_in_ = np.array(about["feature_names"], object)
+    if about["columns"]:
+        columns = [Column(**column) for column in about["columns"]]
+        model.featuriser_ = _Table(columns, named=bool(about["feature_names"]))
+    if source := about["source"]:
+        model.featuriser_ = _stored_encoder(source, tensors, encoder)
+        model.set_params(encoder=model.featuriser_.source, image_size=source.get("size"))
+    return model
+
+# %% ../../nbs/5_app/01_estimator.ipynb #9c0eee20
 def load(path: str | PathLike, *, encoder: nn.Module | None = None) -> InvariantClassifier:
     """Read a model that `InvariantClassifier.save` or `wmmd fit` wrote to the folder `path`.
 
     If its encoder was a module, `encoder` is one of the same build; a copy gets the saved weights.
     """
     try:
-        about, tensors = read_model(Path(path))
-        model, source = InvariantClassifier(**about["parameters"]), about["source"]
-        model.classes_ = np.array(about["classes"], about["class_type"])
-        model.class_prior_, model.n_features_in_ = np.array(about["class_prior"]), about["features"]
-        model.candidates_ = pd.DataFrame(about["candidates"])
-        model.tradeoff_ = pd.DataFrame(about["tradeoff"]) if about.get("tradeoff") else None
-        model.invariant_, model.notes_ = about["invariant"], about["notes"]
-        model.featuriser_ = _Array([Column(**column) for column in about.get("array_columns", [])])
-        model._predictor = _Predictor.from_tensors(tensors)
-        if about["feature_names"]:
-            model.feature_names_in_ = np.array(about["feature_names"], object)
-        if about["columns"]:
-            columns = [Column(**column) for column in about["columns"]]
-            model.featuriser_ = _Table(columns, named=bool(about["feature_names"]))
-        if source:
-            model.featuriser_ = _stored_encoder(source, tensors, encoder)
-            model.set_params(encoder=model.featuriser_.source, image_size=source.get("size"))
+        model = _restored(*read_model(Path(path)), encoder)
     except (KeyError, TypeError) as error:
         raise DamagedFile(f"{Path(path) / 'model.json'} is damaged: {error!r}") from error
     if encoder is not None and model.encoder is not encoder:

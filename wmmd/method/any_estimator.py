@@ -39,8 +39,9 @@ def _route(estimator: Any, argument: str) -> str | None:
         return _route(estimator.estimator, argument)
     return argument if has_fit_parameter(estimator, argument) else None
 
-# %% ../../nbs/2_method/25_any_estimator.ipynb #e2539ba8
-_TRIED_ROWS = 1000
+# %% ../../nbs/2_method/25_any_estimator.ipynb #13daba30
+_TRIED_ROWS = 1000  # spread over the table: quick to fit, and enough to meet its usual values
+_TRIED_OF_A_CLASS = 10  # so that a model's own cross-validation finds each class in its folds
 
 
 def _refusal(estimator: Any, X: Any, y: np.ndarray) -> Exception | None:
@@ -56,10 +57,11 @@ def _refusal(estimator: Any, X: Any, y: np.ndarray) -> Exception | None:
 def _tried_rows(frame: pd.DataFrame, y: np.ndarray) -> np.ndarray:
     """A sample that has every class, and a gap of every column that has one."""
     spread = np.linspace(0, len(frame) - 1, _TRIED_ROWS).astype(int)
-    of_each_class = pd.Series(range(len(y))).groupby(y).head(10)
-    return np.unique(np.r_[spread, of_each_class, frame.isna().to_numpy().argmax(0)])
+    of_each_class = pd.Series(range(len(y))).groupby(y).head(_TRIED_OF_A_CLASS)
+    first_gaps = frame.isna().to_numpy().argmax(0)
+    return np.unique(np.r_[spread, of_each_class, first_gaps])
 
-# %% ../../nbs/2_method/25_any_estimator.ipynb #60edbf5d
+# %% ../../nbs/2_method/25_any_estimator.ipynb #ade35db9
 _LEAST_PROBABILITY = 1e-3  # a forest says exactly zero, whose logarithm would outweigh all else
 
 
@@ -79,7 +81,7 @@ def _class_scores(model: Any, x: Any, classes: np.ndarray) -> Tensor:
     scores[:, [classes.tolist().index(name) for name in seen.tolist()]] = values
     return torch.from_numpy(scores).double()
 
-
+# %% ../../nbs/2_method/25_any_estimator.ipynb #165205ad
 @dataclass(frozen=True)
 class _Committee:
     """The mean scores of each fold's copy for the label, and of its copies for the aux."""
@@ -98,52 +100,52 @@ class _Committee:
         for copies in self.aux:
             if len(copies) == 1:
                 total += _class_scores(copies[0], x, np.arange(self.groups)).softmax(1)
-            for group, copy in enumerate(copies if len(copies) > 1 else ()):
+                continue
+            for group, copy in enumerate(copies):
                 if copy is not None:
                     total[:, group] += _class_scores(copy, x, np.arange(2)).softmax(1)[:, 1]
         return total / max(1, len(self.aux))
 
-# %% ../../nbs/2_method/25_any_estimator.ipynb #abbafb58
-class _EstimatorLearner:
-    """Copies of a user's classifier. The rows' `x` are positions in `inputs`."""
+# %% ../../nbs/2_method/25_any_estimator.ipynb #10c4fb99
+def _fresh_copy(estimator: Any, generator: torch.Generator, for_aux: bool) -> Any:
+    model = clone(estimator)
+    for name, value in model.get_params().items():
+        if name.endswith("random_state") and value is None:
+            model.set_params(**{name: int(torch.randint(2**31, (), generator=generator))})
+        if name.endswith("class_weight") and for_aux:
+            model.set_params(**{name: None})
+    return model
 
-    cross_fits = True
 
-    def __init__(
-        self, estimator: Any, inputs: Any, classes: np.ndarray, balancings: Sequence[Objective]
-    ) -> None:
-        self.estimator, self.inputs, self.classes = estimator, inputs, classes
+def _starting_scores(lesson: _Lesson, classes: np.ndarray) -> np.ndarray:
+    """The lesson's offsets and its classes' sizes, as an `init_score`."""
+    order = classes.argsort()  # the model numbers its classes in sorted order
+    counts = lesson.rows.y.bincount(minlength=lesson.rows.classes)
+    present = order[counts[order] > 0]
+    start = (lesson.offsets + (counts + 0.5).log())[:, present].numpy()
+    return np.diff(start)[:, 0] if len(present) == 2 else start
+
+# %% ../../nbs/2_method/25_any_estimator.ipynb #41e76eb4
+class _Copier:
+    """Fits copies of a user's classifier. The rows' `x` are positions in `inputs`."""
+
+    def __init__(self, estimator: Any, inputs: Any, classes: np.ndarray) -> None:
+        self.estimator = estimator
+        self.inputs = inputs
+        self.classes = classes
         self.weights_go = _route(estimator, "sample_weight")
         self.offsets_go = _route(estimator, "init_score")
-        self.objectives: Sequence[Objective] = [
-            _NEITHER if isinstance(o, _Offset) and not self.offsets_go else o for o in balancings
-        ]
 
-    def settings(self) -> dict[str, Any]:
-        thinned = [o.weighted and not self.weights_go for o in self.objectives]
-        return {"model": type(self.estimator).__name__, "hidden": 0, "thinned": thinned}
+    def for_label(self, lesson: _Lesson, objective: Objective, generator: torch.Generator) -> Any:
+        model = _fresh_copy(self.estimator, generator, for_aux=False)
+        return self._fit(model, lesson, self.classes[lesson.rows.y.numpy()], objective, generator)
 
-    def fit(self, lesson: _Lesson, generator: torch.Generator) -> _Committee:
-        names, y = self.classes, lesson.rows.y.numpy()
-        label = [self._fitted(lesson, names[y], o, generator) for o in self.objectives]
-        aux = [self._aux_copies(lesson, generator)] if lesson.groups else []
-        return _Committee(label, aux, names, lesson.groups)
-
-    def outputs(self, model: _Committee, x: Tensor) -> Outputs:
-        inputs = _safe_indexing(self.inputs, x.numpy())
-        logits = torch.stack([_class_scores(copy, inputs, self.classes) for copy in model.label])
-        return Outputs(logits, logits, model.aux_shares(inputs, len(x)).expand(len(logits), -1, -1))
-
-    def average(self, models: Sequence[_Committee], candidate: int) -> _Committee:
-        label, aux = [m.label[candidate] for m in models], [c for m in models for c in m.aux]
-        return _Committee(label, aux, self.classes, models[0].groups)
-
-    def _aux_copies(self, lesson: _Lesson, generator: torch.Generator) -> list[Any]:
-        aux = lesson.rows.aux.numpy()
-
+    def for_aux(self, lesson: _Lesson, generator: torch.Generator) -> list[Any]:
         def fitted(target: np.ndarray) -> Any:
-            return self._fitted(lesson, target, Objective(), generator, for_aux=True)
+            model = _fresh_copy(self.estimator, generator, for_aux=True)
+            return self._fit(model, lesson, target, Objective(), generator)
 
+        aux = lesson.rows.aux.numpy()
         if len(seen := set(aux)) < 2:
             return []
         try:
@@ -153,32 +155,55 @@ class _EstimatorLearner:
                 raise
             return [fitted(1 * (aux == g)) if g in seen else None for g in range(lesson.groups)]
 
-    def _fitted(
-        self,
-        lesson: _Lesson,
-        target: np.ndarray,
-        objective: Objective,
-        generator: torch.Generator,
-        for_aux: bool = False,
+    def _fit(
+        self, model: Any, lesson: _Lesson, target: Any, like: Objective, generator: torch.Generator
     ) -> Any:
-        model, rows, arguments = clone(self.estimator), lesson.rows, {}
-        for name, value in model.get_params().items():
-            if name.endswith("random_state") and value is None:
-                model.set_params(**{name: int(torch.randint(2**31, (), generator=generator))})
-            if name.endswith("class_weight") and for_aux:
-                model.set_params(**{name: None})
+        rows = lesson.rows
         kept = torch.arange(len(rows))
-        if objective.weighted and self.weights_go:
+        arguments = {}
+        if like.weighted and self.weights_go:
             arguments[self.weights_go] = (lesson.weights / lesson.weights.mean()).numpy()
-        elif objective.weighted:
+        elif like.weighted:
             smallest = int(rows.counts[rows.counts > 0].min())
             kept = rows.thinned(max(smallest, _HALF_TRUST), generator).sort().values
-        if isinstance(objective, _Offset) and self.offsets_go:
-            order = self.classes.argsort()  # the model numbers its classes in sorted order
-            counts = rows.y.bincount(minlength=rows.classes)
-            start = (lesson.offsets + (counts + 0.5).log())[:, order[counts[order] > 0]].numpy()
-            arguments[self.offsets_go] = np.diff(start)[:, 0] if start.shape[1] == 2 else start
+        if isinstance(like, _Offset) and self.offsets_go:
+            arguments[self.offsets_go] = _starting_scores(lesson, self.classes)
         inputs = _safe_indexing(self.inputs, rows.x[kept].numpy())
         with sklearn.config_context(enable_metadata_routing=False):
             model.fit(inputs, target[kept.numpy()], **arguments)
         return model
+
+# %% ../../nbs/2_method/25_any_estimator.ipynb #c8986f42
+class _EstimatorLearner:
+    """Copies of a user's classifier. The rows' `x` are positions in `inputs`."""
+
+    cross_fits = True
+
+    def __init__(
+        self, estimator: Any, inputs: Any, classes: np.ndarray, balancings: Sequence[Objective]
+    ) -> None:
+        self.copier = _Copier(estimator, inputs, classes)
+        self.classes = classes
+        self.objectives: Sequence[Objective] = [
+            _NEITHER if isinstance(o, _Offset) and not self.copier.offsets_go else o
+            for o in balancings
+        ]
+
+    def settings(self) -> dict[str, Any]:
+        thinned = [o.weighted and not self.copier.weights_go for o in self.objectives]
+        return {"model": type(self.copier.estimator).__name__, "hidden": 0, "thinned": thinned}
+
+    def fit(self, lesson: _Lesson, generator: torch.Generator) -> _Committee:
+        label = [self.copier.for_label(lesson, o, generator) for o in self.objectives]
+        aux = [self.copier.for_aux(lesson, generator)] if lesson.groups else []
+        return _Committee(label, aux, self.classes, lesson.groups)
+
+    def outputs(self, model: _Committee, x: Tensor) -> Outputs:
+        inputs = _safe_indexing(self.copier.inputs, x.numpy())
+        logits = torch.stack([_class_scores(copy, inputs, self.classes) for copy in model.label])
+        return Outputs(logits, logits, model.aux_shares(inputs, len(x)).expand(len(logits), -1, -1))
+
+    def average(self, models: Sequence[_Committee], candidate: int) -> _Committee:
+        label = [model.label[candidate] for model in models]
+        aux = [copies for model in models for copies in model.aux]
+        return _Committee(label, aux, self.classes, models[0].groups)

@@ -14,8 +14,9 @@ from torch import nn
 
 from ..files import DamagedFile, read_tensors, write_tensors
 
-# %% ../../nbs/2_method/07_checkpoint.ipynb #7c1fc1db
-_KIND, _VERSION = "wmmd-checkpoint", 1
+# %% ../../nbs/2_method/07_checkpoint.ipynb #585cab66
+_KIND = "wmmd-checkpoint"
+_VERSION = 1
 
 
 def save_checkpoint(
@@ -27,21 +28,12 @@ def save_checkpoint(
         tensors |= {f"adam/{index}/{name}": tensor for name, tensor in moments.items()}
     write_tensors(path, _KIND, _VERSION, tensors, {"seed": seed, "epochs": epochs})
 
-# %% ../../nbs/2_method/07_checkpoint.ipynb #384d2157
-def load_checkpoint(
-    path: Path, model: nn.Module, optimiser: torch.optim.Optimizer, seed: int
-) -> int:
-    """Restore the state if there is one, and return the number of epochs that are done."""
-    try:
-        tensors, about = read_tensors(path, _KIND, _VERSION)
-    except FileNotFoundError:
-        return 0
-    except DamagedFile as error:
-        warnings.warn(f"{error}; training starts again", stacklevel=2)
-        return 0
-    if about["seed"] != seed:
-        raise ValueError(f"{path} belongs to a run with another seed")
-    weights, state = {}, optimiser.state_dict()
+# %% ../../nbs/2_method/07_checkpoint.ipynb #5d15d7d8
+def _restore(
+    tensors: dict[str, torch.Tensor], model: nn.Module, optimiser: torch.optim.Optimizer
+) -> None:
+    weights = {}
+    state = optimiser.state_dict()
     for key, tensor in tensors.items():
         part, name = key.split("/", 1)
         if part == "model":
@@ -55,4 +47,20 @@ def load_checkpoint(
         for name, moment in moments.items():
             if name != "step":
                 moments[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)
+
+# %% ../../nbs/2_method/07_checkpoint.ipynb #4e5834de
+def load_checkpoint(
+    path: Path, model: nn.Module, optimiser: torch.optim.Optimizer, seed: int
+) -> int:
+    """Restore the state if there is one, and return the number of epochs that are done."""
+    try:
+        tensors, about = read_tensors(path, _KIND, _VERSION)
+    except FileNotFoundError:
+        return 0
+    except DamagedFile as error:
+        warnings.warn(f"{error}; training starts again", stacklevel=2)
+        return 0
+    if about["seed"] != seed:
+        raise ValueError(f"{path} belongs to a run with another seed")
+    _restore(tensors, model, optimiser)
     return about["epochs"]

@@ -27,7 +27,15 @@ _ON_FEATURES = Objective(alpha=0.3, conditional=True, relative=True)
 _ON_LOGITS = replace(_ON_FEATURES, alpha=0.1)
 _PAPER = Objective(alpha=10.0, sigma=10.0)
 
-# %% ../../nbs/2_method/11_criterion.ipynb #77fda089
+# %% ../../nbs/2_method/11_criterion.ipynb #416a0139
+def _tuned(default: Objective, alpha: float | None, sigma: float | None) -> Objective:
+    given: dict = {k: v for k, v in {"alpha": alpha, "sigma": sigma}.items() if v is not None}
+    for name, value in given.items():
+        if not (isinstance(value, Real) and math.isfinite(value)):
+            raise ValueError(f"{name} must be a number, not {value!r}")
+    return replace(default, **given)
+
+# %% ../../nbs/2_method/11_criterion.ipynb #ef4708b2
 def _class_numbers(classes: list) -> Tensor:
     for label in classes:
         if not (isinstance(label, int | float) and label >= 0 and float(label).is_integer()):
@@ -37,30 +45,6 @@ def _class_numbers(classes: list) -> Tensor:
     return torch.tensor(classes).long()
 
 
-class _Lookup(nn.Module):
-    """From aux values to the numbers of their groups. An unknown value is -1."""
-
-    def __init__(self, values: Any, groups: Tensor) -> None:
-        super().__init__()
-        codes, names = encode("aux", values)
-        first = np.unique(codes.numpy(), return_index=True)[1][-len(names) :]
-        self.by_name = dict(zip(names, groups[first].tolist(), strict=True))
-        whole = sorted((k, g) for k, g in self.by_name.items() if isinstance(k, int))
-        self.table = nn.Buffer(torch.tensor(whole).long().view(-1, 2).T.clone(), persistent=False)
-
-    def forward(self, aux: Any, device: torch.device) -> Tensor:
-        is_whole = isinstance(aux, Tensor) and aux.ndim == 1 and not aux.is_floating_point()
-        if is_whole and self.table.numel():
-            (known, groups), aux = self.table.to(device), aux.to(device).long().contiguous()
-            at = torch.searchsorted(known.contiguous(), aux).clamp_max(len(known) - 1)
-            _require(known[at] == aux, "aux has a value that aux_train does not")
-            return groups[at]
-        codes, names = encode("aux", aux)
-        if new := [name for name in names if name not in self.by_name]:
-            raise ValueError(f"aux has a value that aux_train does not: {new[0]!r}")
-        return torch.tensor([*map(self.by_name.get, names), -1])[codes].to(device)
-
-# %% ../../nbs/2_method/11_criterion.ipynb #01e7e34a
 def _by_cell(rows: Rows, numbers: Tensor, paper: bool) -> Tensor:
     """The paper's weights, or else log P(y | aux), shaped (groups + 1, the highest class + 1)."""
     table = torch.zeros(rows.groups + 1, int(numbers.max()) + 1, dtype=torch.float64)
@@ -72,7 +56,33 @@ def _by_cell(rows: Rows, numbers: Tensor, paper: bool) -> Tensor:
         table[:, numbers] += (counts / counts.sum()).log()
     return table.float()
 
+# %% ../../nbs/2_method/11_criterion.ipynb #14f7c927
+class _Lookup(nn.Module):
+    """From aux values to the numbers of their groups. An unknown value is -1."""
 
+    def __init__(self, values: Any, groups: Tensor) -> None:
+        super().__init__()
+        codes, names = encode("aux", values)
+        _, first = np.unique(codes.numpy(), return_index=True)
+        first = first[-len(names) :]  # past the code of a missing value
+        self.by_name = dict(zip(names, groups[first].tolist(), strict=True))
+        whole = sorted((k, g) for k, g in self.by_name.items() if isinstance(k, int))
+        self.table = nn.Buffer(torch.tensor(whole).long().view(-1, 2).T.clone(), persistent=False)
+
+    def forward(self, aux: Any, device: torch.device) -> Tensor:
+        is_whole = isinstance(aux, Tensor) and aux.ndim == 1 and not aux.is_floating_point()
+        if is_whole and self.table.numel():
+            known, groups = self.table.to(device)
+            aux = aux.to(device).long().contiguous()
+            at = torch.searchsorted(known.contiguous(), aux).clamp_max(len(known) - 1)
+            _require(known[at] == aux, "aux has a value that aux_train does not")
+            return groups[at]
+        codes, names = encode("aux", aux)
+        if new := [name for name in names if name not in self.by_name]:
+            raise ValueError(f"aux has a value that aux_train does not: {new[0]!r}")
+        return torch.tensor([*map(self.by_name.get, names), -1])[codes].to(device)
+
+# %% ../../nbs/2_method/11_criterion.ipynb #7cc0a958
 def _with_columns(logits: Tensor, classes: int) -> Tensor:
     """Logits shaped (n, classes or more), in float32 or better. A lone logit is class 1's."""
     shape = tuple(logits.shape)
@@ -83,7 +93,40 @@ def _with_columns(logits: Tensor, classes: int) -> Tensor:
         raise ValueError(f"logits must be shaped (rows, {classes}) for these classes, not {shape}")
     return logits
 
-# %% ../../nbs/2_method/11_criterion.ipynb #b0dca10d
+# %% ../../nbs/2_method/11_criterion.ipynb #bd3c5278
+def _batch_labels(
+    y: Any, aux: Tensor, logits: Tensor, features: Tensor | None, classes: int
+) -> Tensor:
+    """`y` as whole numbers on the logits' device, if it goes with the rest of the batch."""
+    y = (y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))).to(logits.device)
+    if y.shape[1:] == (1,):
+        y = y[:, 0]
+    sizes = {"logits": len(logits), "y": y.numel(), "aux": len(aux)}
+    if features is not None:
+        sizes["features"] = len(features)
+    if y.ndim != 1 or len(set(sizes.values())) > 1:
+        raise ValueError(f"give one label and one aux value a row, but the sizes are {sizes}")
+    is_class = (y == y.long()) & (y >= 0) & (y < classes)
+    _require(is_class, "y must hold the numbers of classes, up to the highest in y_train")
+    return y.long()
+
+# %% ../../nbs/2_method/11_criterion.ipynb #1cf921de
+def _batch_loss(logits: Tensor, batch: Rows, table: Tensor, like: Objective, paper: bool) -> Tensor:
+    if paper:
+        weights = table[batch.aux, batch.y]
+    else:
+        weights = torch.ones_like(batch.y, dtype=logits.dtype)
+        spare_logits = logits.shape[1] - table.shape[1]
+        logits = logits + nn.functional.pad(table[batch.aux], (0, spare_logits))
+    with torch.autocast(logits.device.type, enabled=False):
+        losses = nn.functional.cross_entropy(logits, batch.y, reduction="none")
+        loss = (weights * losses).sum() / weights.sum().clamp_min(1e-30)
+        if like.alpha:
+            sigma = logits.new_full((1,), like.sigma)
+            loss = loss + like.alpha * _penalty(batch.x[None], batch, weights, sigma, like)[0]
+    return loss
+
+# %% ../../nbs/2_method/11_criterion.ipynb #6aa6f555
 class InvariantLoss(nn.Module):
     """A mean cross-entropy under which a model does not lean on the shortcut named by `aux`.
 
@@ -106,23 +149,23 @@ class InvariantLoss(nn.Module):
         super().__init__()
         if objective not in ("auto", "paper"):
             raise ValueError(f"objective must be 'auto' or 'paper', not {objective!r}")
-        self.paper, self.distributed = objective == "paper", distributed
-        given: dict = {k: v for k, v in {"alpha": alpha, "sigma": sigma}.items() if v is not None}
-        for name, value in given.items():
-            if not (isinstance(value, Real) and math.isfinite(value)):
-                raise ValueError(f"{name} must be a number, not {value!r}")
-        self.on_features = replace(_PAPER if self.paper else _ON_FEATURES, **given)
-        self.on_logits = replace(_PAPER if self.paper else _ON_LOGITS, **given)
+        self.paper = objective == "paper"
+        self.distributed = distributed
+        self.on_features = _tuned(_PAPER if self.paper else _ON_FEATURES, alpha, sigma)
+        self.on_logits = _tuned(_PAPER if self.paper else _ON_LOGITS, alpha, sigma)
         rows, classes, groups = labelled(None, y_train, _spelt_alike(aux_train, "aux"))
         numbers = _class_numbers(classes)
-        (check_overlap if self.paper else _check_linked)(rows, classes, groups)
+        check = check_overlap if self.paper else _check_linked
+        check(rows, classes, groups)
         self.lookup = _Lookup(aux_train, rows.aux)
         self.by_cell = nn.Buffer(_by_cell(rows, numbers, self.paper), persistent=False)
 
     def forward(self, logits: Tensor, y: Any, aux: Any, features: Tensor | None = None) -> Tensor:
         """The loss of one batch. The penalty is on `features` if given, or else on the logits."""
-        logits = _with_columns(logits, self.by_cell.shape[1])
-        y, aux = self._labels(logits, y, aux, features)
+        classes = self.by_cell.shape[1]
+        logits = _with_columns(logits, classes)
+        aux = self.lookup(aux, logits.device)
+        y = _batch_labels(y, aux, logits, features, classes)
         like = self.on_logits if features is None else self.on_features
         if self.paper and features is None and like.alpha:
             raise ValueError("objective='paper' penalises a representation: give it as features")
@@ -130,28 +173,5 @@ class InvariantLoss(nn.Module):
         z = z[:, None] if z.ndim == 1 else z.flatten(1)
         if self.distributed and _in_process_group():
             logits, z, y, aux = gather_rows([logits, z, y, aux])
-
         table = self.by_cell.to(logits)
-        weights = table[aux, y] if self.paper else torch.ones_like(y, dtype=logits.dtype)
-        if not self.paper:
-            logits = logits + nn.functional.pad(table[aux], (0, logits.shape[1] - table.shape[1]))
-        with torch.autocast(logits.device.type, enabled=False):
-            losses = nn.functional.cross_entropy(logits, y, reduction="none")
-            loss = (weights * losses).sum() / weights.sum().clamp_min(1e-30)
-            if like.alpha:
-                batch, sigma = Rows(z, y, aux, table.shape[1]), logits.new_full((1,), like.sigma)
-                loss = loss + like.alpha * _penalty(z[None], batch, weights, sigma, like)[0]
-        return loss
-
-    def _labels(
-        self, logits: Tensor, y: Any, aux: Any, features: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        y = (y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))).to(logits.device)
-        y, aux = y[:, 0] if y.shape[1:] == (1,) else y, self.lookup(aux, logits.device)
-        sizes = {"logits": len(logits), "y": y.numel(), "aux": len(aux)}
-        sizes |= {} if features is None else {"features": len(features)}
-        if y.ndim != 1 or len(set(sizes.values())) > 1:
-            raise ValueError(f"give one label and one aux value a row, but the sizes are {sizes}")
-        is_class = (y == y.long()) & (y >= 0) & (y < self.by_cell.shape[1])
-        _require(is_class, "y must hold the numbers of classes, up to the highest in y_train")
-        return y.long(), aux
+        return _batch_loss(logits, Rows(z, y, aux, classes), table, like, self.paper)

@@ -40,9 +40,10 @@ def _sample(
     skipped = (first - (size.cumsum(0) - size)).repeat_interleave(size)
     return rows[order[skipped + torch.arange(len(skipped))]], pieces.labels[kept], size
 
-# %% ../../nbs/2_method/14_evidence.ipynb #a71ea1fe
+# %% ../../nbs/2_method/14_evidence.ipynb #c707e085
 _BANDWIDTHS = (1.0, 0.5, 0.25)  # as multiples of the median distance
 _LINEAR = len(_BANDWIDTHS)  # the place of the linear view, which follows the RBF ones
+_VIEWS = len(_BANDWIDTHS) + 2  # with the linear view, and that of the one column
 
 
 def _standardised(z: Tensor) -> Tensor:
@@ -51,36 +52,41 @@ def _standardised(z: Tensor) -> Tensor:
     return z / z.std(0).clamp_min(1e-300)
 
 
+def _to_squared_shift(features: Tensor, sigma: float) -> float:
+    mean_kernel = float(features.mean(0).square().sum())
+    return (sigma**2 + 2) / mean_kernel
+
+# %% ../../nbs/2_method/14_evidence.ipynb #3b5150b9
 def _class_statistics(
     z: Tensor, size: Tensor, aux: Tensor, seated: Tensor, all_views: bool
 ) -> tuple[Tensor, Tensor]:
-    """One class's statistics, shaped (seatings, groups present, views), and each view's unit."""
+    """One class's statistics, shaped (seatings, groups present, views), and each view's scale."""
     z = _standardised(z.double())
     median = float(median_distance(z))
     sigmas = [multiple * median for multiple in (_BANDWIDTHS if all_views else _BANDWIDTHS[:1])]
     maps = [_rbf_features(z, sigma) for sigma in sigmas]
-    units = [
-        (s**2 + 2) / float(f.mean(0).square().sum()) for s, f in zip(sigmas, maps, strict=True)
-    ]
+    scales = [_to_squared_shift(f, sigma) for f, sigma in zip(maps, sigmas, strict=True)]
 
     features = torch.cat([*maps, z], 1)
     sums = _group_sums(features - features.mean(0), size, aux, seated)
-    counts = aux.unique(return_counts=True)[1].float()[:, None]
-    squares = sums.sub_(counts * sums.sum(1, keepdim=True) / counts.sum()).square_().div_(counts)
+    _, counts = aux.unique(return_counts=True)
+    counts = counts.float()[:, None]
+    sums -= counts * sums.sum(1, keepdim=True) / counts.sum()
+    squares = sums.square_().div_(counts)
     *by_map, by_column = squares.split([f.shape[1] for f in (*maps, z)], -1)
     views = [part.sum(-1) for part in by_map]
     if all_views:
         views += [by_column.sum(-1), by_column.amax(-1)]
-        units += [1, 1]
-    return torch.stack(views, -1).double(), torch.tensor(units)
+        scales += [1, 1]
+    return torch.stack(views, -1).double(), torch.tensor(scales)
 
-# %% ../../nbs/2_method/14_evidence.ipynb #ec61e27f
+# %% ../../nbs/2_method/14_evidence.ipynb #41d2433e
 @dataclass(frozen=True)
 class _Statistics:
     """Every cell's statistics, as observed and then under each shuffle."""
 
     values: Tensor  # (1 + shuffles, classes, groups, views)
-    units: Tensor  # (classes, 1, views): from a view's MMD² to a squared shift
+    scales: Tensor  # (classes, 1, views): from a view's MMD² to a squared shift
     counts: Tensor  # (classes, groups), in pieces
 
     @property
@@ -103,33 +109,38 @@ def _statistics(
     counts = pieces.counts.double()
     if not (counts.count_nonzero(1) > 1).any():
         raise ValueError("no class has rows from two aux groups, so there is nothing to compare")
-    views = _LINEAR + 2 if all_views else 1
+    views = _VIEWS if all_views else 1
     values = counts.new_zeros(1 + shuffles, rows.classes, rows.groups, views)
-    units = counts.new_zeros(rows.classes, 1, views)
+    scales = counts.new_zeros(rows.classes, 1, views)
     for label, seated in _reseatings(pieces, unit is not None, shuffles, generator):
-        here, z = pieces.y == label, rows.x[rows.y == label]
-        found, units[label] = _class_statistics(z, size[here], pieces.aux[here], seated, all_views)
+        here = pieces.y == label
+        z = rows.x[rows.y == label]
+        found, scales[label] = _class_statistics(z, size[here], pieces.aux[here], seated, all_views)
         values[:, label, counts[label] > 0] = found
-    return _Statistics(values, units, counts)
+    return _Statistics(values, scales, counts)
 
-# %% ../../nbs/2_method/14_evidence.ipynb #7964893b
-_TIE = 1e-5  # statistics this close, relatively, are equal but for rounding
+# %% ../../nbs/2_method/14_evidence.ipynb #3d5f0167
 _FEWEST_UNITS = 5  # a smaller cell counts only towards the sum: nothing can be said of it alone
-_CELL_SHARE = 0.5  # of the level that the sum gets, which keeps its power on a plain shift
+# Of the mean. A statistic that no shuffle moves must not turn its rounding errors into a finding.
+_LEAST_SPREAD = 0.05
+_BAR = 0.95  # a quantile, to match a test at 5%
 
 
 def _surprise(values: Tensor) -> Tensor:
     """How many standard deviations above its shuffles each statistic lies, along the first axis."""
     root = values ** (1 / 3)
-    # A statistic that no shuffle moves must not turn its rounding errors into a finding.
-    spread = torch.maximum(root.std(0), 0.05 * root.mean(0) + 1e-12)
+    spread = torch.maximum(root.std(0), _LEAST_SPREAD * root.mean(0) + 1e-12)
     return (root - root.mean(0)) / spread
 
 
 def _above_the_bar(found: _Statistics) -> Tensor:
     """Each cell's surprise, less the most that its class reaches in 95% of shuffles."""
     cells = _surprise(found.values * (found.counts >= _FEWEST_UNITS)[..., None])
-    return cells - cells.amax((2, 3), keepdim=True).quantile(0.95, dim=0)
+    return cells - cells.amax((2, 3), keepdim=True).quantile(_BAR, dim=0)
+
+# %% ../../nbs/2_method/14_evidence.ipynb #bb0940d2
+_TIE = 1e-5  # statistics this close, relatively, are equal but for rounding
+_CELL_SHARE = 0.5  # of the level that the sum gets, which keeps its power on a plain shift
 
 
 def _share_at_least(null: Tensor, values: Tensor) -> Tensor:
@@ -155,10 +166,10 @@ def _pvalues(found: _Statistics) -> tuple[Tensor, Tensor]:
         adjusted(_share_at_least(top_cell, cells[0]) / _CELL_SHARE),
     )
 
-# %% ../../nbs/2_method/14_evidence.ipynb #6e053867
+# %% ../../nbs/2_method/14_evidence.ipynb #2960fbd8
 def _sizes(found: _Statistics) -> tuple[Tensor, Tensor]:
     """Squared shifts, in standard deviations, for the same sums and cells as `_pvalues`."""
-    excess = (found.values[0] - found.values[1:].mean(0)) * found.units
+    excess = (found.values[0] - found.values[1:].mean(0)) * found.scales
     others = 1 - found.counts / found.counts.sum(1, keepdim=True).clamp_min(1)
     # From the distance to the class's mean, to the distance to the mean of the other groups.
     scale = (found.counts * others**2).clamp_min(1e-12)[..., None]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/2_method/02_groups.ipynb #16122a64
+# %% ../../nbs/2_method/02_groups.ipynb #7541dbaf
 import re
 import warnings
 from typing import Any
@@ -14,13 +14,12 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from .weights import encode
+from .weights import _MOST_LEVELS, encode
 from ..spellings import _spelt_alike
 
-# %% ../../nbs/2_method/02_groups.ipynb #f27a3581
-_MOST_LEVELS = 20
+# %% ../../nbs/2_method/02_groups.ipynb #249d2607
 _MOST_CODES = 200  # few studies have more sites than this
-_OLDEST = 120
+_OLDEST = 120  # years
 _CODE_WORDS = "id code site hospital clinic centre center scanner device batch ward region zip"
 _MEASURE_WORDS = "age year years month months day days weight height bmi income dose duration"
 
@@ -34,27 +33,44 @@ def _is_measurement(name: str, values: pd.Series) -> bool:
         return True
     words = set(re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower()))
     is_code = not words.isdisjoint(_CODE_WORDS.split())
-    if is_code != (not words.isdisjoint(_MEASURE_WORDS.split())):
-        return not is_code
+    is_measure = not words.isdisjoint(_MEASURE_WORDS.split())
+    if is_code != is_measure:
+        return is_measure
     like_ages = distinct.min() > 1 and distinct.max() <= _OLDEST
     return like_ages or len(distinct) > _MOST_CODES
 
-# %% ../../nbs/2_method/02_groups.ipynb #ddf6e5df
-_BINS = 4  # enough to show a trend or a hump, and few enough that every label meets every bin
+# %% ../../nbs/2_method/02_groups.ipynb #a6224a80
+_NAME_DIGITS = range(4, 18)  # seventeen tell any two floats apart
 
 
 def _quantile_bins(values: pd.Series, bins: int) -> pd.Series:
     place = (values.rank() - 0.5) / values.count()
     codes, _ = pd.factorize(np.floor(place * bins), sort=True)
     ends = values.groupby(codes).agg(["min", "max"]).drop(-1, errors="ignore").astype(float)
-    for digits in range(4, 18):
+    for digits in _NAME_DIGITS:
         text = ends.map(f"{{:.{digits}g}}".format)
         names = text["min"].where(text["min"] == text["max"], text["min"] + " to " + text["max"])
         if names.is_unique and not names.str.contains(r"e\+0").any():
             break
     return pd.Series(pd.Categorical.from_codes(codes, names), values.index, name=values.name)
 
+# %% ../../nbs/2_method/02_groups.ipynb #9fb02a43
+_BINS = 4  # enough to show a trend or a hump, and few enough that every label meets every bin
 
+
+def _columns_to_cut(
+    columns: list[pd.Series], names: list[str], bins: int | None
+) -> dict[int, bool]:
+    """Whether to cut each numeric column, by its position."""
+    numeric = [k for k, column in enumerate(columns) if column.dtype.kind in "iuf"]
+    if bins and not numeric:
+        raise ValueError("bins were asked for, but aux has no numeric column to cut")
+    cut = {k: _is_measurement(names[k], columns[k]) for k in numeric}
+    if bins and not any(cut.values()):
+        return {k: columns[k].nunique() > bins for k in numeric}
+    return cut
+
+# %% ../../nbs/2_method/02_groups.ipynb #2bd09bb2
 def _binned(aux: Any, bins: int | None) -> tuple[Any, list[str]]:
     """`aux` with its measurements cut into bins, and a note on each choice that was made.
 
@@ -69,16 +85,11 @@ def _binned(aux: Any, bins: int | None) -> tuple[Any, list[str]]:
     frame = pd.DataFrame(values).infer_objects()
     columns = [column for _, column in frame.items()]
     names = [name if isinstance(name, str) else "aux" for name in frame]
-    numeric = [k for k, column in enumerate(columns) if column.dtype.kind in "iuf"]
-    cut = [k for k in numeric if _is_measurement(names[k], columns[k])]
-    if bins and not numeric:
-        raise ValueError("bins were asked for, but aux has no numeric column to cut")
-    if bins and not cut:
-        cut = [k for k in numeric if columns[k].nunique() > bins]
+    cut = _columns_to_cut(columns, names, bins)
     notes = []
-    for k in numeric:
+    for k in cut:
         about = f"{names[k]} has {columns[k].nunique():,} distinct numbers"
-        if k in cut:
+        if cut[k]:
             columns[k] = _quantile_bins(columns[k], bins or _BINS)
             made = ", ".join(columns[k].cat.categories)
             notes.append(
@@ -88,7 +99,7 @@ def _binned(aux: Any, bins: int | None) -> tuple[Any, list[str]]:
             notes.append(
                 f"{about}, each taken as a group. If it is a measurement, set the bins option."
             )
-    return pd.concat(columns, axis=1) if cut else aux, notes
+    return pd.concat(columns, axis=1) if any(cut.values()) else aux, notes
 
 # %% ../../nbs/2_method/02_groups.ipynb #ff4a09f8
 def _natural(name: Any) -> list[Any]:
@@ -96,7 +107,7 @@ def _natural(name: Any) -> list[Any]:
     parts = re.split(r"((?:^-)?\d+(?:\.\d+)?)", str(name).casefold())
     return [float(part) if k % 2 else part for k, part in enumerate(parts)]
 
-# %% ../../nbs/2_method/02_groups.ipynb #89c8253a
+# %% ../../nbs/2_method/02_groups.ipynb #e49f61ec
 def _index_clash(**inputs: Any) -> str | None:
     """A message, if two pandas inputs of one length have different indexes."""
     indexed = [
@@ -115,7 +126,7 @@ def _warn_of_indexes(**inputs: Any) -> None:
     if clash := _index_clash(**inputs):
         warnings.warn(f"Rows are matched by position, but {clash}", stacklevel=3)
 
-
+# %% ../../nbs/2_method/02_groups.ipynb #0d85a677
 def _unit_codes(units: Any, rows: int, which: str = "rows") -> Tensor | None:
     """The number of each row's unit. An error calls the rows `which`."""
     if units is None:

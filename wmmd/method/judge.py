@@ -20,15 +20,16 @@ from .selection import LEVEL, Selection, usable
 from .weights import Rows, seeded
 from .worst_shift import _Ends
 
-# %% ../../nbs/2_method/21_judge.ipynb #2b0344fc
+# %% ../../nbs/2_method/21_judge.ipynb #13a2f4ec
 def _held_up(logits: Tensor, rows: Rows, weights: Tensor, offsets: Tensor | float) -> float:
     ends = _Ends(rows)
-    return (
-        auroc((logits + offsets).softmax(1), rows.y, weights) if ends.shaky else ends.worst(logits)
-    )
+    if ends.shaky:
+        return auroc((logits + offsets).softmax(1), rows.y, weights)
+    return ends.worst(logits)
 
-# %% ../../nbs/2_method/21_judge.ipynb #6811d8e9
-_SHUFFLES, _MOST_TESTED = 199, 2400  # enough for a test at 5%, and quick for a dozen candidates
+# %% ../../nbs/2_method/21_judge.ipynb #41daa60e
+_SHUFFLES = 199  # enough for a test at 5%
+_MOST_TESTED = 2400  # rows or units: keeps the test quick for a dozen candidates
 
 
 def judge(
@@ -63,9 +64,7 @@ def judge(
         records.append(record)
     return pd.DataFrame(records), readouts
 
-# %% ../../nbs/2_method/21_judge.ipynb #230363ed
-NEGLIGIBLE = 0.05  # an effect size: about a tenth of a standard deviation
-_COLLAPSED = 0.1  # the share of the best candidate's lead on chance that may be lost
+# %% ../../nbs/2_method/21_judge.ipynb #81e76f5e
 _OUTDONE = 0.005  # the worst-shift AUROC that passing the test may cost
 _LUCKY_ROWS = 10  # so a lead of 0.017 counts on 600 rows, and one of 0.0017 on 6,000
 
@@ -78,12 +77,16 @@ def _outdone(alive: pd.DataFrame) -> pd.Series:
             figure = figure.where(linear, -np.inf)
     return figure < figure.max() - _OUTDONE
 
+# %% ../../nbs/2_method/21_judge.ipynb #89cf2df3
+NEGLIGIBLE = 0.05  # an effect size: about a tenth of a standard deviation
+_COLLAPSED = 0.1  # the share of the best candidate's lead on chance that may be lost
+
 
 def invariant_rule(table: pd.DataFrame) -> Selection:
     """Choose from a table with `loss`, `auroc`, the test's columns and perhaps `worst_shift`."""
     lead = usable(table)["auroc"] - 0.5
-    table = table.assign(collapsed=lead < lead.max() - _COLLAPSED * abs(lead.max()))
-    table["collapsed"] = table["collapsed"].eq(True)
+    collapsed = lead < lead.max() - _COLLAPSED * abs(lead.max())
+    table = table.assign(collapsed=collapsed.reindex(table.index, fill_value=False))
     table["passed"] = (table["pvalue"] > LEVEL) | (table["effect_size"] < NEGLIGIBLE)
     alive = usable(table[~table["collapsed"]])
     if "worst_shift" in table:

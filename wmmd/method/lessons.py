@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .loss import Objective
 from .weights import Rows
 
-# %% ../../nbs/2_method/10_lessons.ipynb #51dafc69
+# %% ../../nbs/2_method/10_lessons.ipynb #70558013
 _MOST_FOR_GUESS = 50_000  # rows: plenty for a linear model
 
 
@@ -31,7 +31,8 @@ def _aux_posterior(rows: Rows, generator: torch.Generator) -> Tensor:
 
     index = (rows.aux >= 0).nonzero()[:, 0]
     known = rows[index[torch.randperm(len(index), generator=generator)[:_MOST_FOR_GUESS]]]
-    seen, unknown = known.aux.unique(), rows[rows.aux < 0]
+    unknown = rows[rows.aux < 0]
+    seen = known.aux.unique()
     posterior = torch.zeros(len(unknown), rows.groups, dtype=torch.float64)
     posterior[:, seen] = 1.0
     if len(seen) > 1:
@@ -41,7 +42,7 @@ def _aux_posterior(rows: Rows, generator: torch.Generator) -> Tensor:
         posterior[:, seen] = torch.from_numpy(guesser.predict_proba(inputs(unknown).numpy()))
     return posterior
 
-# %% ../../nbs/2_method/10_lessons.ipynb #064233ae
+# %% ../../nbs/2_method/10_lessons.ipynb #4969fff9
 @dataclass(frozen=True)
 class _Lesson:
     """The rows that one model is trained on, and two ways to undo their shortcut."""
@@ -60,7 +61,8 @@ class _Lesson:
         return self.weights if objective.weighted else torch.ones_like(self.weights)
 
     def with_aux_guessed(self, generator: torch.Generator) -> Self:
-        rows, known = self.rows, self.rows.aux >= 0
+        rows = self.rows
+        known = rows.aux >= 0
         if known.all():
             return self
         if not known.any():
@@ -72,7 +74,8 @@ class _Lesson:
         by_cell[rows.y[known], rows.aux[known]] = self.weights[known]
         by_group = self.offsets.new_zeros(rows.groups, rows.classes)
         by_group[rows.aux[known]] = self.offsets[known]
-        weights, offsets = self.weights.clone(), self.offsets.clone()
+        weights = self.weights.clone()
         weights[~known] = (posterior * by_cell[rows.y[~known]]).sum(1)
+        offsets = self.offsets.clone()
         offsets[~known] = by_group[posterior.multinomial(1, generator=generator)[:, 0]]
         return replace(self, weights=weights, offsets=offsets)

@@ -17,8 +17,8 @@ from .metrics import _surplus, shift_curve, usual_groups
 from .shuffles import _Pieces
 from .weights import SMALL_CELL, Rows
 
-# %% ../../nbs/2_method/17_many_groups.ipynb #584e25bb
-_LEAST_SIDE = 0.1  # of all rows
+# %% ../../nbs/2_method/17_many_groups.ipynb #08c6ccd0
+_LEAST_SIDE = 0.1  # of all rows: a smaller side would again let a few patients decide
 
 
 def _usual_sides(rows: Rows) -> Tensor:
@@ -38,7 +38,7 @@ def _usual_sides(rows: Rows) -> Tensor:
         sides[0] = ~sides[1]
     return sides
 
-# %% ../../nbs/2_method/17_many_groups.ipynb #5fd50cb3
+# %% ../../nbs/2_method/17_many_groups.ipynb #21aa673c
 def _curve_by_side(
     scores: Tensor, rows: Rows, sides: Tensor, unit: Tensor | None
 ) -> tuple[pd.Series, int]:
@@ -46,7 +46,9 @@ def _curve_by_side(
     pooled = replace(rows, aux=sides[rows.y, rows.aux].long(), groups=2)
     fewest = int(_Pieces.of(pooled, unit).labels.counts.min())
     curve = shift_curve(scores, pooled, torch.ones(rows.classes, dtype=torch.long))
-    return curve * np.nan if rows.groups > 2 and fewest < SMALL_CELL else curve, fewest
+    if rows.groups > 2 and fewest < SMALL_CELL:
+        curve[:] = np.nan
+    return curve, fewest
 
 # %% ../../nbs/2_method/17_many_groups.ipynb #87303262
 _FEWEST_FOR_WORST = 20  # one mistake then moves an accuracy by five points at most

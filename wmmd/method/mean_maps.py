@@ -9,7 +9,7 @@ __all__ = []
 import torch
 from torch import Tensor
 
-# %% ../../nbs/2_method/13_mean_maps.ipynb #9b29c8d3
+# %% ../../nbs/2_method/13_mean_maps.ipynb #15aaae78
 _UNEXPLAINED = 1e-8  # of k(a, a) = 1, on average: below the rounding of the float32 sums
 _MOST_PIVOTS = 64  # one score needs fewer; beyond a few columns, more buy little power
 
@@ -20,9 +20,11 @@ def _rbf_features(z: Tensor, sigma: float) -> Tensor:
     half_norm = z.square().sum(1) / 2
     exact = (-half_norm).exp() * torch.cat([torch.ones_like(z[:, :1]), z], 1).T
     features = torch.cat([exact, z.new_zeros(_MOST_PIVOTS, len(z))])
-    unexplained, rank = (1 - exact.square().sum(0)).clamp_min(0), len(exact)
+    unexplained = (1 - exact.square().sum(0)).clamp_min(0)
+    rank = len(exact)
     draws = iter(torch.rand(_MOST_PIVOTS, generator=torch.Generator().manual_seed(0)).tolist())
     while rank < len(features) and unexplained.mean() > _UNEXPLAINED:
+        # A row is picked with a chance in proportion to what is unexplained of it.
         running = unexplained.cumsum(0)
         pivot = int(torch.searchsorted(running, next(draws) * running[-1]))
         column = (z @ z[pivot] - half_norm - half_norm[pivot]).clamp_max(0).exp()

@@ -21,17 +21,19 @@ from .offsets import _check_linked, _offsets, _trusted_weights
 from .selection import Selection, standard_rule, two_step_rule
 from .weights import Rows, _warn_of_small_cells, check_overlap, deal
 
-# %% ../../nbs/2_method/22_methods.ipynb #b3ed8ac7
+# %% ../../nbs/2_method/22_methods.ipynb #8d076425
 _WEIGHTS = Objective()
 _OFFSETS = _Offset(weighted=False)
 _NEITHER = Objective(weighted=False)
+_ALPHA_ON_LOGITS = 1.0  # one logit needs less of a push than many hidden units
+_ALPHA_ON_UNITS = 3.0
 
 
 def _penalised(base: Objective, on: str = "representation") -> Objective:
-    """`base` with the default's penalty. One logit needs less of a push than many units."""
+    """`base` with the default's penalty."""
     if on == "logits":
-        return replace(base, alpha=1.0, on="logits", conditional=True, relative=True)
-    return replace(base, alpha=3.0, conditional=True, relative=True)
+        return replace(base, alpha=_ALPHA_ON_LOGITS, on="logits", conditional=True, relative=True)
+    return replace(base, alpha=_ALPHA_ON_UNITS, conditional=True, relative=True)
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,16 @@ class _Grid:
     paper: Sequence[Objective]
     l2s: Sequence[float]  # for the methods that have no penalty
 
-# %% ../../nbs/2_method/22_methods.ipynb #e740b9dc
-_FOLDS = 3  # each model sees two thirds of the rows, at twice the cost of one fit on all
-_HELD_OUT_PARTS = 4  # where one split must do, it holds out a quarter, as the paper's authors do
-_MOST_JUDGED = 20_000  # rows a cell: more would change no choice
+# %% ../../nbs/2_method/22_methods.ipynb #98f5d32c
+def _missing_aux(rows: Rows, usable: bool) -> list[str]:
+    """A note on the rows that have no aux, if there are any."""
+    missing = int((rows.aux < 0).sum())
+    role = (
+        "they can count only towards the label's loss" if usable else "this method can't use them"
+    )
+    return [f"aux is missing in {missing:,} of {len(rows):,} rows; {role}."] if missing else []
 
-
+# %% ../../nbs/2_method/22_methods.ipynb #85e0f0df
 @dataclass(frozen=True)
 class Method:
     """What sets a method apart from reweighting."""
@@ -72,50 +78,15 @@ class Method:
         if validation is not None and (self.paper_rule or self.validation_only):
             check_overlap(rows[validation], classes, groups, "the validation data")
             check_overlap(rows[~validation], classes, groups, "the training data")
-        if missing := int((rows.aux < 0).sum()):
-            role = "they can count only towards the label's loss"
-            role = "this method can't use them" if self.subsampled or self.dro else role
-            notes.append(f"aux is missing in {missing:,} of {len(rows):,} rows; {role}.")
-        return notes
-
-    def _folds(
-        self,
-        rows: Rows,
-        validation: Tensor | None,
-        unit: Tensor | None,
-        cross_fit: bool,
-        generator: torch.Generator,
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Masks of the rows to train on, and of those to hold out, for each model."""
-        if self.paper_rule or not cross_fit:
-            if self.validation_only:
-                raise ValueError(
-                    "dfr refits a last layer on frozen features, and does not fine-tune"
-                )
-            if validation is None:
-                validation = deal(rows.cell, _HELD_OUT_PARTS, generator, unit) == 0
-            held = replace(rows, x=rows.y)[validation]
-            if len(held.y.unique()) < rows.classes:
-                raise ValueError("the rows that are held out for validation lack one of the labels")
-            if self.corrected and rows.groups > 1 and (held.counts > 0).sum(1).max() < 2:
-                raise ValueError(
-                    "no label has two aux values among the validation rows, so a leak can't show"
-                )
-            return [(~validation, validation)]
-        used = torch.ones(len(rows), dtype=torch.bool)
-        if self.validation_only and validation is not None:
-            used = validation
-        fold = torch.full((len(rows),), -1)
-        fold[used] = deal(rows.cell[used], _FOLDS, generator, None if unit is None else unit[used])
-        return [(used & (fold != k), fold == k) for k in fold[used].unique()]
+        return notes + _missing_aux(rows, usable=not (self.subsampled or self.dro))
 
     def _lesson(self, rows: Rows, generator: torch.Generator) -> _Lesson:
         """What one model is trained on."""
         if self.subsampled:
             rows = rows[rows.thinned(int(rows.counts[rows.counts > 0].min()), generator)]
         weights = rows.weights if self.paper_rule else rows.even_weights
-        ones = torch.ones(len(rows))
-        lesson = _Lesson(rows, weights, _offsets(rows, ones).float(), rows.groups * self.corrected)
+        offsets = _offsets(rows, torch.ones(len(rows))).float()
+        lesson = _Lesson(rows, weights, offsets, rows.groups if self.corrected else 0)
         return lesson.with_aux_guessed(generator) if self.weighted else lesson
 
     def _objectives(self, grid: _Grid) -> list[Objective]:
@@ -131,46 +102,15 @@ class Method:
             return []
         return [_WEIGHTS, _OFFSETS] if self.corrected else [Objective(self.weighted)]
 
-    def _judged(self, rows: Rows, generator: torch.Generator) -> Tensor:
-        """The indices of the held-out rows that the choice rests on."""
-        if self.weighted:
-            return rows.thinned(_MOST_JUDGED, generator)
-        return torch.randperm(len(rows), generator=generator)[: 4 * _MOST_JUDGED]
+# %% ../../nbs/2_method/22_methods.ipynb #81ca2b3c
+_DRO_STEP = 0.01  # a cell whose loss is higher by one gains a factor of e in a hundred steps
 
-    def _choose(
-        self,
-        settings: pd.DataFrame,
-        scores: Sequence[Tensor],
-        rows: Rows,
-        unit: Tensor | None,
-        seed: int,
-    ) -> tuple[Selection, Readout, Tensor]:
-        """The winner, its readout, and the class shares that this is calibrated for."""
-        weights = rows.even_weights if self.weighted else torch.ones(len(rows), dtype=torch.float64)
-        rule = two_step_rule if self.paper_rule == "two-step" else standard_rule
-        offsets: Tensor | float = 0.0
-        if self.corrected:
-            weights, rule = _trusted_weights(rows), invariant_rule
-            offsets = _offsets(rows, weights)
-        figures, readouts = judge(
-            scores, rows, weights, self.corrected, seed, unit=unit, offsets=offsets
-        )
-        selection = rule(
-            settings.combine_first(figures)[list(dict.fromkeys([*settings, *figures]))]
-        )
-        readout, prior = readouts[selection.winner], rows.y.bincount(weights, rows.classes)
-        if self.weighted:
-            threshold = worst_cell_offsets(readout(scores[selection.winner]), rows)
-            readout, prior = Readout(readout.mix, readout.bias + threshold), prior * threshold.exp()
-        return selection, readout, prior / prior.sum()
-
-# %% ../../nbs/2_method/22_methods.ipynb #d6a74289
 METHODS = {
     "auto": Method(corrected=True),
     "plain": Method(weighted=False),
     "reweighted": Method(),
     "subsample": Method(subsampled=True),
-    "groupdro": Method(dro=0.01),
+    "groupdro": Method(dro=_DRO_STEP),
     "dfr": Method(subsampled=True, validation_only=True),
     "wMMD-reg-T": Method(paper_rule="two-step"),
     "wMMD-reg-S": Method(paper_rule="standard"),
@@ -182,3 +122,94 @@ def method_named(name: str) -> Method:
         if str(name).lower() == known.lower():
             return method
     raise ValueError(f"method must be one of {', '.join(METHODS)}, not {name!r}")
+
+# %% ../../nbs/2_method/22_methods.ipynb #3218969a
+_HELD_OUT_PARTS = 4  # where one split must do, it holds out a quarter, as the paper's authors do
+
+
+def _one_split(
+    method: Method,
+    rows: Rows,
+    validation: Tensor | None,
+    unit: Tensor | None,
+    generator: torch.Generator,
+) -> Tensor:
+    """A mask of the rows to hold out: the user's validation rows, or else one fold."""
+    if method.validation_only:
+        raise ValueError("dfr refits a last layer on frozen features, and does not fine-tune")
+    if validation is None:
+        validation = deal(rows.cell, _HELD_OUT_PARTS, generator, unit) == 0
+    held = replace(rows, x=rows.y)[validation]
+    if len(held.y.unique()) < rows.classes:
+        raise ValueError("the rows that are held out for validation lack one of the labels")
+    most_groups = (held.counts > 0).sum(1).max()
+    if method.corrected and rows.groups > 1 and most_groups < 2:
+        raise ValueError(
+            "no label has two aux values among the validation rows, so a leak can't show"
+        )
+    return validation
+
+# %% ../../nbs/2_method/22_methods.ipynb #976de05f
+_FOLDS = 3  # each model sees two thirds of the rows, at twice the cost of one fit on all
+
+
+def _folds(
+    method: Method,
+    rows: Rows,
+    validation: Tensor | None,
+    unit: Tensor | None,
+    cross_fit: bool,
+    generator: torch.Generator,
+) -> list[tuple[Tensor, Tensor]]:
+    """Masks of the rows to train on, and of those to hold out, for each model."""
+    if method.paper_rule or not cross_fit:
+        held = _one_split(method, rows, validation, unit, generator)
+        return [(~held, held)]
+    used = torch.ones(len(rows), dtype=torch.bool)
+    if method.validation_only and validation is not None:
+        used = validation
+    fold = torch.full((len(rows),), -1)
+    fold[used] = deal(rows.cell[used], _FOLDS, generator, None if unit is None else unit[used])
+    return [(used & (fold != k), fold == k) for k in fold[used].unique()]
+
+# %% ../../nbs/2_method/22_methods.ipynb #da41cc55
+_MOST_JUDGED = 20_000  # rows a cell: more would change no choice
+_MOST_JUDGED_PLAINLY = 4 * _MOST_JUDGED  # rows in all, for a method that ignores the cells
+
+
+def _judged(method: Method, rows: Rows, generator: torch.Generator) -> Tensor:
+    """The indices of the held-out rows that the choice rests on."""
+    if method.weighted:
+        return rows.thinned(_MOST_JUDGED, generator)
+    return torch.randperm(len(rows), generator=generator)[:_MOST_JUDGED_PLAINLY]
+
+# %% ../../nbs/2_method/22_methods.ipynb #fd6c635f
+def _choose(
+    method: Method,
+    settings: pd.DataFrame,
+    scores: Sequence[Tensor],
+    rows: Rows,
+    unit: Tensor | None,
+    seed: int,
+) -> tuple[Selection, Readout, Tensor]:
+    """The winner, its readout, and the class shares that this is calibrated for."""
+    weights = rows.even_weights if method.weighted else torch.ones(len(rows), dtype=torch.float64)
+    rule = two_step_rule if method.paper_rule == "two-step" else standard_rule
+    offsets: Tensor | float = 0.0
+    if method.corrected:
+        weights = _trusted_weights(rows)
+        offsets = _offsets(rows, weights)
+        rule = invariant_rule
+    figures, readouts = judge(
+        scores, rows, weights, method.corrected, seed, unit=unit, offsets=offsets
+    )
+    columns = list(dict.fromkeys([*settings, *figures]))
+    selection = rule(settings.combine_first(figures)[columns])
+
+    readout = readouts[selection.winner]
+    prior = rows.y.bincount(weights, rows.classes)
+    if method.weighted:
+        threshold = worst_cell_offsets(readout(scores[selection.winner]), rows)
+        readout = Readout(readout.mix, readout.bias + threshold)
+        prior = prior * threshold.exp()
+    return selection, readout, prior / prior.sum()

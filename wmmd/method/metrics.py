@@ -19,10 +19,19 @@ from .weights import Rows
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# %% ../../nbs/2_method/03_metrics.ipynb #b62d773f
-def auroc(scores: Tensor, y: Tensor, weights: Tensor | None = None) -> float:
-    """Weighted AUROC, or with more than two classes the mean of each against the rest."""
-    return float(_aurocs(scores, y, [torch.ones(len(y)) if weights is None else weights])[0])
+# %% ../../nbs/2_method/03_metrics.ipynb #aa40168e
+def _one_against_rest(score: Tensor, positive: Tensor, weightings: Sequence[Tensor]) -> list[float]:
+    if positive.all() or not positive.any():
+        return [np.nan] * len(weightings)
+    # scikit-learn's checks take most of its time at this size, and a sweep makes 30,000 calls.
+    levels, rank = score.unique(return_inverse=True)
+    slot = rank + len(levels) * positive
+    found = []
+    for weights in weightings:
+        negatives, positives = slot.bincount(weights.double(), 2 * len(levels)).view(2, -1)
+        beaten = negatives.cumsum(0) - negatives / 2
+        found.append(float(positives @ beaten / (positives.sum() * negatives.sum())))
+    return found
 
 
 def _aurocs(scores: Tensor, y: Tensor, weightings: Sequence[Tensor]) -> np.ndarray:
@@ -32,19 +41,12 @@ def _aurocs(scores: Tensor, y: Tensor, weightings: Sequence[Tensor]) -> np.ndarr
     classes = [1] if scores.shape[1] == 2 else range(scores.shape[1])
     return np.mean([_one_against_rest(scores[:, c], y == c, weightings) for c in classes], 0)
 
+# %% ../../nbs/2_method/03_metrics.ipynb #814e58ac
+def auroc(scores: Tensor, y: Tensor, weights: Tensor | None = None) -> float:
+    """Weighted AUROC, or with more than two classes the mean of each against the rest."""
+    return float(_aurocs(scores, y, [torch.ones(len(y)) if weights is None else weights])[0])
 
-def _one_against_rest(score: Tensor, positive: Tensor, weightings: Sequence[Tensor]) -> list[float]:
-    if positive.all() or not positive.any():
-        return [np.nan] * len(weightings)
-    # scikit-learn's checks take most of its time at this size, and a sweep makes 30,000 calls.
-    levels, rank = score.unique(return_inverse=True)
-    slot, found = rank + len(levels) * positive, []
-    for weights in weightings:
-        below, above = slot.bincount(weights.double(), 2 * len(levels)).view(2, -1)
-        found.append(float(above @ (below.cumsum(0) - below / 2) / (above.sum() * below.sum())))
-    return found
-
-# %% ../../nbs/2_method/03_metrics.ipynb #b6ee1593
+# %% ../../nbs/2_method/03_metrics.ipynb #a6db7984
 def cell_table(scores: Tensor, predicted: Tensor, rows: Rows) -> pd.DataFrame:
     """The size, accuracy and AUROC of each (label, aux) cell."""
     records = []
@@ -57,14 +59,16 @@ def cell_table(scores: Tensor, predicted: Tensor, rows: Rows) -> pd.DataFrame:
             records.append((y, v, int(cell.sum()), accuracy, ranking))
     return pd.DataFrame(sorted(records), columns=["label", "aux", "rows", "accuracy", "auroc"])
 
-
+# %% ../../nbs/2_method/03_metrics.ipynb #a97acfa2
 def worst_group_accuracy(predicted: Tensor, rows: Rows) -> float:
     """The accuracy in the cell where it is lowest."""
     counts, right = rows.counts, rows[predicted == rows.y].counts
     return float((right.double() / counts)[counts > 0].min())
 
-# %% ../../nbs/2_method/03_metrics.ipynb #c2f0530f
-SHIFTS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+# %% ../../nbs/2_method/03_metrics.ipynb #126669f3
+def _surplus(counts: Tensor) -> Tensor:
+    """The rows in each cell, less those that it would have if label and aux were independent."""
+    return counts - counts.double().sum(1, keepdim=True) * counts.sum(0) / counts.sum().clamp_min(1)
 
 
 def usual_groups(rows: Rows) -> Tensor:
@@ -75,10 +79,8 @@ def usual_groups(rows: Rows) -> Tensor:
     tie_break = 1e-6 * torch.eye(rows.classes, rows.groups)
     return (_surplus(rows.counts) + tie_break).argmax(1)
 
-
-def _surplus(counts: Tensor) -> Tensor:
-    """The rows in each cell, less those that it would have if label and aux were independent."""
-    return counts - counts.double().sum(1, keepdim=True) * counts.sum(0) / counts.sum().clamp_min(1)
+# %% ../../nbs/2_method/03_metrics.ipynb #bd3df6b1
+SHIFTS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 def shift_curve(
@@ -87,13 +89,16 @@ def shift_curve(
     """AUROC at each shift, or NaN if the rows lack a cell. `usual` has a group for each class."""
     curve = pd.Series(np.nan, pd.Index(shifts, name="shift"), name="auroc")
     if rows.counts.all() and rows.groups > 1:
-        base, agrees = rows.even_weights * rows.counts.sum(1)[rows.y], rows.aux == usual[rows.y]
+        base = rows.even_weights * rows.counts.sum(1)[rows.y]
+        agrees = rows.aux == usual[rows.y]
         shares = (torch.where(agrees, shift, (1 - shift) / (rows.groups - 1)) for shift in shifts)
         curve[:] = _aurocs(scores, rows.y, [base * share for share in shares])
     return curve
 
-# %% ../../nbs/2_method/03_metrics.ipynb #2573eefb
+# %% ../../nbs/2_method/03_metrics.ipynb #1529af4b
+# Okabe and Ito's colours, which stay apart for colour-blind readers, and a grey.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888"]
+_MARKERS = "os^Dv<>P"
 
 
 def plot_shifts(
@@ -109,8 +114,9 @@ def plot_shifts(
     for name, curve in curves.items():
         k = list(palette or curves).index(name) % len(_COLOURS)
         runs = pd.DataFrame(curve)
-        mean, error = runs.mean(axis=1), runs.sem(axis=1)
-        axes.plot(mean, marker="os^Dv<>P"[k], markersize=4, color=_COLOURS[k], label=name)
+        mean = runs.mean(axis=1)
+        error = runs.sem(axis=1)
+        axes.plot(mean, marker=_MARKERS[k], markersize=4, color=_COLOURS[k], label=name)
         axes.fill_between(
             mean.index, mean - error, mean + error, color=_COLOURS[k], alpha=0.15, lw=0
         )

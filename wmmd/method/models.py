@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/2_method/04_models.ipynb #02099db1
+# %% ../../nbs/2_method/04_models.ipynb #a1c89e39
 class Outputs(NamedTuple):
     """What each of B candidates makes of n rows."""
 
@@ -19,7 +19,12 @@ class Outputs(NamedTuple):
     logits: Tensor  # (B, n, classes)
     aux_logits: Tensor  # (B, n, groups), where groups may be 0
 
-# %% ../../nbs/2_method/04_models.ipynb #43761e15
+# %% ../../nbs/2_method/04_models.ipynb #39282422
+def _stacked(x: Tensor, weights: Tensor) -> Tensor:
+    """(n, d) through (B, k, d) in one product, giving (B, n, k)."""
+    return (weights.flatten(0, 1) @ x.T).unflatten(0, weights.shape[:2]).mT
+
+# %% ../../nbs/2_method/04_models.ipynb #1ec9d9d3
 class Heads(nn.Module):
     """`count` independent classifiers: linear, or with one hidden layer of ReLUs."""
 
@@ -44,10 +49,11 @@ class Heads(nn.Module):
         self.bias = nn.Parameter(torch.zeros(count, 1, hidden + classes + groups))
 
     def forward(self, x: Tensor) -> Outputs:
-        sizes, inputs = [w.shape[1] for w in (self.hidden, self.label, self.aux)], x.shape[1]
-        hidden_bias, label_bias, aux_bias = self.bias.split(sizes, -1)
+        inputs = x.shape[1]
+        units, classes, groups = (w.shape[1] for w in (self.hidden, self.label, self.aux))
+        hidden_bias, label_bias, aux_bias = self.bias.split([units, classes, groups], -1)
         aux_logits = _stacked(x.detach(), self.aux[..., :inputs]) + aux_bias
-        if sizes[0] == 0:
+        if units == 0:
             logits = _stacked(x, self.label) + label_bias
             return Outputs(logits, logits, aux_logits)
         hidden = (_stacked(x, self.hidden) + hidden_bias).relu()
@@ -59,11 +65,6 @@ class Heads(nn.Module):
         return torch.stack(
             [w.square().sum((1, 2)) for w in (self.hidden, self.label, self.aux)]
         ).sum(0)
-
-
-def _stacked(x: Tensor, weights: Tensor) -> Tensor:
-    """(n, d) through (B, k, d) in one product, giving (B, n, k)."""
-    return (weights.flatten(0, 1) @ x.T).unflatten(0, weights.shape[:2]).mT
 
 # %% ../../nbs/2_method/04_models.ipynb #cbffa9f7
 class _Residuals(nn.Module):
@@ -92,7 +93,7 @@ class _Residuals(nn.Module):
         kernels = self.down, self.up, self.label
         return torch.stack([w.square().sum((1, 2)) for w in kernels]).sum(0)
 
-# %% ../../nbs/2_method/04_models.ipynb #9f9b78a5
+# %% ../../nbs/2_method/04_models.ipynb #658fdbf8
 class Network(nn.Module):
     """Any encoder that returns (n, width), under one linear head."""
 
@@ -113,22 +114,39 @@ class Network(nn.Module):
         kernels = (w for w in self.encoder.parameters() if w.ndim > 1)
         return self.heads.squared_weights() + sum(w.square().sum() for w in kernels)
 
-# %% ../../nbs/2_method/04_models.ipynb #326be306
+# %% ../../nbs/2_method/04_models.ipynb #43b55aee
 _Model = Heads | _Residuals | Network
+_ENCODER_BATCH = 64  # rows: an encoder's activations take far more memory than a head's
+_HEAD_BATCH = 8192
 
 
 @torch.no_grad()
 def run_model(model: _Model, x: Tensor, keep_representation: bool = True) -> Outputs:
     """The model's outputs on all of `x`, on the CPU."""
-    device, pieces = next(model.eval().parameters()).device, []
-    for batch in x.split(64 if isinstance(model, Network) else 8192):
+    model.eval()
+    device = next(model.parameters()).device
+    pieces = []
+    for batch in x.split(_ENCODER_BATCH if isinstance(model, Network) else _HEAD_BATCH):
         outputs = model(batch.to(device))
         if not keep_representation:
             outputs = outputs._replace(representation=outputs.logits)
         pieces.append([part.cpu() for part in outputs])
     return Outputs(*(torch.cat(parts, 1) for parts in zip(*pieces, strict=True)))
 
-# %% ../../nbs/2_method/04_models.ipynb #19f11414
+# %% ../../nbs/2_method/04_models.ipynb #79bfc346
+def _mixed_layers(heads: Heads, slot: int, mix: Tensor) -> tuple[Tensor, ...]:
+    """One candidate's direct weights, hidden weights and bias, and output weights and bias."""
+    hidden, label, aux, biases = (
+        w[slot].detach().cpu().double() for w in (heads.hidden, heads.label, heads.aux, heads.bias)
+    )
+    units, inputs = hidden.shape
+    hidden_bias, score_bias = biases[0, :units], biases[0, units:]
+    # Where there are hidden units, the label's scores read nothing else.
+    label = nn.functional.pad(label, (aux.shape[1] - label.shape[1], 0))
+    weights = torch.cat([label, aux]).T @ mix  # (inputs + units, classes)
+    return weights[:inputs], hidden, hidden_bias, weights[inputs:], score_bias @ mix
+
+# %% ../../nbs/2_method/04_models.ipynb #260afa03
 class Scorer(NamedTuple):
     """logits = z direct + relu(z hidden + hidden_bias) output + bias, where z = (x - centre) scale."""
 
@@ -141,15 +159,12 @@ class Scorer(NamedTuple):
     bias: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        pieces = ((piece.double() - self.centre) * self.scale for piece in x.split(8192))
-        return torch.cat(
-            [
-                z @ self.direct
-                + (z @ self.hidden + self.hidden_bias).relu() @ self.output
-                + self.bias
-                for z in pieces
-            ]
-        )
+        logits = []
+        for batch in x.split(_HEAD_BATCH):
+            z = (batch.double() - self.centre) * self.scale
+            units = (z @ self.hidden + self.hidden_bias).relu()
+            logits.append(z @ self.direct + units @ self.output + self.bias)
+        return torch.cat(logits)
 
     @classmethod
     def average(
@@ -162,16 +177,14 @@ class Scorer(NamedTuple):
         scale: Tensor,
     ) -> "Scorer":
         """The mean of candidate `slot` over `members`, with its label and aux scores mixed into logits."""
-        parts, inputs, mix = [], len(centre), mix / len(members)
-        for heads in members:
-            hidden, label, aux, biases = (
-                w[slot].detach().cpu().double()
-                for w in (heads.hidden, heads.label, heads.aux, heads.bias)
-            )
-            label = nn.functional.pad(label, (aux.shape[1] - label.shape[1], 0))
-            weights = torch.cat([label, aux]).T @ mix  # (inputs + hidden, classes)
-            parts.append((weights[:inputs], hidden, biases[0, : len(hidden)], weights[inputs:]))
-            bias = bias + biases[0, len(hidden) :] @ mix
-        direct, units, unit_bias, output = zip(*parts, strict=True)
-        layer = torch.cat(units).T.contiguous(), torch.cat(unit_bias), torch.cat(output)
-        return cls(centre.double(), scale.double(), torch.stack(direct).sum(0), *layer, bias)
+        layers = [_mixed_layers(heads, slot, mix / len(members)) for heads in members]
+        direct, hidden, hidden_bias, output, biases = zip(*layers, strict=True)
+        return cls(
+            centre=centre.double(),
+            scale=scale.double(),
+            direct=torch.stack(direct).sum(0),
+            hidden=torch.cat(hidden).T.contiguous(),
+            hidden_bias=torch.cat(hidden_bias),
+            output=torch.cat(output),
+            bias=sum(biases, bias),
+        )

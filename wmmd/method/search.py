@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['conclude', 'Fit', 'search', 'METHODS', 'Method', 'method_named']
 
-# %% ../../nbs/2_method/26_search.ipynb #246b0ab8
+# %% ../../nbs/2_method/26_search.ipynb #e0fd237b
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -19,7 +19,15 @@ from .correction import Readout
 from .judge import _COLLAPSED
 from .learners import _heads, _Learner, _Scores
 from .loss import _Offset
-from .methods import _MOST_JUDGED, METHODS, Method, method_named
+from wmmd.method.methods import (
+    _MOST_JUDGED,
+    METHODS,
+    Method,
+    _choose,
+    _folds,
+    _judged,
+    method_named,
+)
 from .models import Outputs, Scorer
 from .selection import Selection, validate
 from .strength import _Dial, _plain_readout
@@ -28,6 +36,21 @@ from ..progress import _no_bar
 
 # Programs import the methods from here too.
 _all_ = ["METHODS", "Method", "method_named"]
+
+# %% ../../nbs/2_method/26_search.ipynb #7fc9dc63
+_Split = tuple[Tensor, Tensor]  # masks of the rows to train on, and of those to hold out
+
+
+def _worth_scoring(
+    folds: list[_Split], rows: Rows, method: Method, generator: torch.Generator
+) -> list[_Split]:
+    if not all(training.any() and held.any() for training, held in folds):
+        raise ValueError("there are too few rows, or units, to hold any out")
+    if len(folds) == 1 or rows.counts.max() <= _MOST_JUDGED:
+        return folds
+    judged = torch.zeros(len(rows), dtype=torch.bool)
+    judged[_judged(method, replace(rows, x=rows.y), generator)] = True
+    return [(training, held & judged) for training, held in folds]
 
 # %% ../../nbs/2_method/26_search.ipynb #5eee670e
 def _described(
@@ -45,7 +68,7 @@ def _described(
     settings = learner.settings()
     return table.assign(**settings)[[*settings, *table]]
 
-# %% ../../nbs/2_method/26_search.ipynb #c3d9cee3
+# %% ../../nbs/2_method/26_search.ipynb #e415c1fd
 @dataclass(frozen=True)
 class _Field:
     """Every candidate, trained, with its scores on rows that it never saw."""
@@ -57,7 +80,7 @@ class _Field:
     entrants: list[tuple[_Learner, list[Any], int]]  # for each, its learner, models and slot
     counts: Tensor  # of the cells, before any were thinned
 
-
+# %% ../../nbs/2_method/26_search.ipynb #f60ee472
 def _cross_fit(
     learners: Sequence[_Learner],
     rows: Rows,
@@ -68,20 +91,16 @@ def _cross_fit(
     progress: bool = False,
 ) -> _Field:
     cross_fit = all(learner.cross_fits for learner in learners)
-    folds = method._folds(rows, validation, unit, cross_fit, generator)
-    if not all(training.any() and held.any() for training, held in folds):
-        raise ValueError("there are too few rows, or units, to hold any out")
-    if len(folds) > 1 and rows.counts.max() > _MOST_JUDGED:  # scoring the rest would be wasted
-        judged = torch.zeros(len(rows), dtype=torch.bool)
-        judged[method._judged(replace(rows, x=rows.y), generator)] = True
-        folds = [(training, held & judged) for training, held in folds]
+    folds = _folds(method, rows, validation, unit, cross_fit, generator)
+    folds = _worth_scoring(folds, rows, method, generator)
     models: list[list[Any]] = [[] for _ in learners]
     pieces: list[list[Tensor]] = [[] for _ in learners]
     tables = {}
     for training, held in tqdm(
         folds, "folds", disable=_no_bar(progress and cross_fit), leave=False
     ):
-        lesson, unseen = method._lesson(rows[training], generator), rows[held]
+        lesson = method._lesson(rows[training], generator)
+        unseen = rows[held]
         for k, learner in enumerate(learners):
             models[k].append(learner.fit(lesson, generator))
             outputs = learner.outputs(models[k][-1], unseen.x)
@@ -90,31 +109,33 @@ def _cross_fit(
 
     order = torch.cat([held.nonzero()[:, 0] for _, held in folds])
     return _Field(
-        pd.concat(tables.values(), ignore_index=True),
-        [candidate for parts in pieces for candidate in torch.cat(parts, 1)],
-        replace(rows, x=rows.y)[order],
-        None if unit is None else unit[order],
-        [(learners[k], models[k], slot) for k, table in tables.items() for slot in table.index],
-        rows.counts,
+        table=pd.concat(tables.values(), ignore_index=True),
+        scores=[candidate for parts in pieces for candidate in torch.cat(parts, 1)],
+        held=replace(rows, x=rows.y)[order],
+        unit=None if unit is None else unit[order],
+        entrants=[(learners[k], models[k], slot) for k in tables for slot in tables[k].index],
+        counts=rows.counts,
     )
 
-# %% ../../nbs/2_method/26_search.ipynb #e652843a
-_NEAR_CHANCE = 0.55  # AUROC
+# %% ../../nbs/2_method/26_search.ipynb #49e3c7c4
+_NEAR_CHANCE = 0.55  # AUROC: below this, a share of the lead on chance is only noise
 
 
 def _notes(selection: Selection) -> list[str]:
     """What the penalty did for the winner and for the others."""
-    table, notes = selection.table, [selection.reason]
+    table = selection.table
+    notes = [selection.reason]
     finished = table[table["loss"].notna()]
     penalised = finished[finished["alpha"] > 0]
     if len(finished) < len(table):
         notes.append(f"{len(table) - len(finished)} of {len(table)} candidates failed.")
     if len(penalised) and table.loc[selection.winner, "alpha"] == 0:
         notes.append("The penalty added nothing here: a candidate without it won.")
-    # Trees may beat every network, which is no fault of the penalty.
-    peers = finished.groupby(finished.get("model", pd.Series(0, finished.index)))["auroc"]
-    kept = (finished["auroc"] - 0.5) / (peers.transform("max") - 0.5)
-    learnt = peers.transform("max") >= _NEAR_CHANCE
+    # Trees may beat every network, and offsets may beat weights, which is no fault of the penalty.
+    kind = [finished.get(name, pd.Series(0, finished.index)) for name in ("model", "offsets")]
+    best_of_its_kind = finished.groupby(kind)["auroc"].transform("max")
+    kept = (finished["auroc"] - 0.5) / (best_of_its_kind - 0.5)
+    learnt = best_of_its_kind >= _NEAR_CHANCE
     collapsed = penalised.index[(learnt & (kept < 1 - _COLLAPSED))[penalised.index]]
     if not learnt.any():
         notes.append("No candidate does much better than chance.")
@@ -123,7 +144,7 @@ def _notes(selection: Selection) -> list[str]:
         notes.append(f"The penalty collapsed {len(collapsed)} of the candidates{among}.")
     return notes
 
-# %% ../../nbs/2_method/26_search.ipynb #07dfab37
+# %% ../../nbs/2_method/26_search.ipynb #86b8df69
 def conclude(
     method: Method,
     settings: pd.DataFrame,
@@ -137,9 +158,10 @@ def conclude(
 
     `settings` has a row for each candidate, with `validate`'s columns for the paper's rules.
     """
-    kept = method._judged(held_out, generator)
+    kept = _judged(method, held_out, generator)
     seed = int(torch.randint(2**31, (), generator=generator))
-    selection, readout, prior = method._choose(
+    selection, readout, prior = _choose(
+        method,
         settings,
         [values[kept] for values in scores],
         held_out[kept],
@@ -148,7 +170,7 @@ def conclude(
     )
     return selection, readout, prior, _notes(selection)
 
-# %% ../../nbs/2_method/26_search.ipynb #66021a75
+# %% ../../nbs/2_method/26_search.ipynb #db193f25
 @dataclass(frozen=True)
 class _Found:
     """The winner of a search. `readout(scores(x))` are its logits, calibrated for `prior`."""
@@ -161,6 +183,14 @@ class _Found:
     tradeoff: pd.DataFrame | None = None
 
 
+def _dial(field: _Field, scores: Tensor, rows: Rows, found: _Found) -> _Dial:
+    """From the most accurate readout of the winner's held-out `scores`, to the invariant one."""
+    as_they_came = (field.counts.double() / rows.counts)[rows.y, rows.aux]
+    plain = _plain_readout(scores, rows.y, as_they_came, rows.classes)
+    shares = (rows.y.bincount(as_they_came, rows.classes) + 0.5) / as_they_came.sum()
+    return _Dial(plain, shares, found.readout, found.prior)
+
+# %% ../../nbs/2_method/26_search.ipynb #5aa8ca4b
 def _winner(
     field: _Field, method: Method, generator: torch.Generator, strength: float = 1
 ) -> _Found:
@@ -169,14 +199,11 @@ def _winner(
     )
     learner, models, slot = field.entrants[selection.winner]
     found = _Found(learner.average(models, slot), readout, prior, selection, notes)
-    if field.scores[selection.winner].shape[1] == field.held.classes:
+    if field.scores[selection.winner].shape[1] == field.held.classes:  # it does not score aux
         return found
-    kept = method._judged(field.held, generator)
+    kept = _judged(method, field.held, generator)
     scores, rows = field.scores[selection.winner][kept], field.held[kept]
-    as_they_came = (field.counts.double() / rows.counts)[rows.y, rows.aux]
-    plain = _plain_readout(scores, rows.y, as_they_came, rows.classes)
-    shares = (rows.y.bincount(as_they_came, rows.classes) + 0.5) / as_they_came.sum()
-    dial = _Dial(plain, shares, readout, prior)
+    dial = _dial(field, scores, rows, found)
     found = replace(found, tradeoff=dial.tradeoff(scores, rows))
     if strength == 1:
         return found
@@ -187,7 +214,7 @@ def _winner(
     untested = replace(selection, invariant=None)
     return replace(found, readout=readout, prior=prior, selection=untested, notes=[*notes, note])
 
-# %% ../../nbs/2_method/26_search.ipynb #101b79cf
+# %% ../../nbs/2_method/26_search.ipynb #58f832e9
 @dataclass(frozen=True)
 class Fit:
     """A classifier of features, and the account of how it was chosen."""
@@ -199,12 +226,14 @@ class Fit:
 
 
 def _folded(scorer: Any, found: _Found) -> Fit:
-    mix = found.readout.mix
-    last = {"direct": scorer.direct @ mix, "output": scorer.output @ mix}
-    scorer = scorer._replace(**last, bias=found.readout(scorer.bias))
+    scorer = scorer._replace(
+        direct=scorer.direct @ found.readout.mix,
+        output=scorer.output @ found.readout.mix,
+        bias=found.readout(scorer.bias),
+    )
     return Fit(scorer, found.prior, found.selection, found.notes)
 
-
+# %% ../../nbs/2_method/26_search.ipynb #5b249c5a
 def search(
     rows: Rows,
     method: Method,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/2_method/16_shifts.ipynb #92b861ba
+# %% ../../nbs/2_method/16_shifts.ipynb #fe9a80b7
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .evidence import _FEWEST_UNITS
 from .selection import LEVEL
-from .shuffles import _Pieces
+from .shuffles import _comparable, _Pieces
 from .weights import Rows
 
 # %% ../../nbs/2_method/16_shifts.ipynb #9308dfa7
@@ -26,11 +26,22 @@ def _normal_scores(scores: Tensor, y: Tensor) -> Tensor:
         z[y == label] = torch.from_numpy(special.ndtri(ranks / (len(ranks) + 1)))
     return z
 
-# %% ../../nbs/2_method/16_shifts.ipynb #5d5ccbda
+# %% ../../nbs/2_method/16_shifts.ipynb #bf694e73
 def _total(values: Tensor, index: Tensor, length: int) -> Tensor:
     return values.new_zeros(length, values.shape[1]).index_add_(0, index, values)
 
 
+def _pulls(residual: Tensor, pieces: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    """For each group, its units' sums of squares inside it and outside it, and of their products."""
+    _, unit = pieces.x.unique(return_inverse=True)
+    by_unit = _total(residual, unit, int(unit.max()) + 1)
+    elsewhere = by_unit[unit] - residual  # what a piece's unit pulls in other groups
+    own = _total(residual.square(), pieces.aux, pieces.groups)
+    shared = _total(residual * elsewhere, pieces.aux, pieces.groups)
+    rest = by_unit.square().sum(0) - own - 2 * shared
+    return own, rest, shared
+
+# %% ../../nbs/2_method/16_shifts.ipynb #47fd7441
 def _difference(means: Tensor, pieces: Rows, least_variance: float) -> tuple[Tensor, ...]:
     """Each group against the rest of one class: the difference, its variance and degrees of freedom.
 
@@ -46,23 +57,29 @@ def _difference(means: Tensor, pieces: Rows, least_variance: float) -> tuple[Ten
     pooled = residual.square().sum(0) / max(1, len(aux) - int(inside.count_nonzero()))
     pooled = pooled.clamp_min(least_variance)
     residual = residual * (inside / (inside - 1).clamp_min(1)).sqrt()[aux]
-    unit = pieces.x.unique(return_inverse=True)[1]
-    by_unit = _total(residual, unit, int(unit.max()) + 1)
-    elsewhere = by_unit[unit] - residual  # what a piece's unit pulls in other groups
 
-    own = _total(residual.square(), aux, groups)
-    shared = _total(residual * elsewhere, aux, groups)
-    rest = by_unit.square().sum(0) - own - 2 * shared
+    own, rest, shared = _pulls(residual, pieces)
     own = torch.maximum(own, inside * pooled) / inside**2
     rest = torch.maximum(rest, outside * pooled) / outside**2
     variance = (own + rest - 2 * shared / inside / outside).clamp_min(0)
     freedom = (own + rest) ** 2 / (own**2 / (inside - 1) + rest**2 / (outside - 1))  # Welch's
     return difference, variance, freedom
 
-# %% ../../nbs/2_method/16_shifts.ipynb #89b8121e
+# %% ../../nbs/2_method/16_shifts.ipynb #9dbb7147
 _LEAST_SPREAD = 0.01  # keeps a shift finite when the group alone decides the score
 
 
+def _spreads(part: Rows, label: int) -> tuple[Tensor, Tensor]:
+    """One class's standard deviation within groups, and each group's over that of the others."""
+    count = part.counts[label, :, None].double()
+    centres = _total(part.x, part.aux, part.groups) / count
+    squares = _total((part.x - centres[part.aux]).square(), part.aux, part.groups)
+    free = (count - 1).clamp_min(0)
+    sd = (squares.sum(0) / free.sum().clamp_min(1)).sqrt().clamp_min(_LEAST_SPREAD)
+    ratio = squares / free / (squares.sum(0) - squares) * (free.sum() - free)
+    return sd, ratio.sqrt()
+
+# %% ../../nbs/2_method/16_shifts.ipynb #b4da5134
 @dataclass(frozen=True)
 class _Shifts:
     """Figures shaped (classes, groups, score columns), and NaN where a cell has too few units."""
@@ -73,21 +90,18 @@ class _Shifts:
     spread: Tensor  # the cell's standard deviation, over that of the rest of its class
     units: Tensor  # (classes, groups)
 
-
+# %% ../../nbs/2_method/16_shifts.ipynb #4d245b3b
 def _shifts(rows: Rows, unit: Tensor | None) -> _Shifts:
     """The shifts of `rows.x`, shaped (n, columns), from rows that all have an aux."""
     pieces = _Pieces.of(rows, unit)
-    units, means = pieces.labels.counts, pieces.means(rows.x)
-    shape = 4, rows.classes, rows.groups, rows.x.shape[1]
-    estimate, variance, freedom, spread = figures = rows.x.new_full(shape, torch.nan)
-    for label in (units.count_nonzero(1) > 1).nonzero()[:, 0].tolist():
-        part, here = rows[rows.y == label], pieces.labels.y == label
-        count = part.counts[label, :, None].double()
-        centres = _total(part.x, part.aux, rows.groups) / count
-        squares = _total((part.x - centres[part.aux]).square(), part.aux, rows.groups)
-        free = (count - 1).clamp_min(0)
-        sd = (squares.sum(0) / free.sum().clamp_min(1)).sqrt().clamp_min(_LEAST_SPREAD)
-        spread[label] = (squares / free / (squares.sum(0) - squares) * (free.sum() - free)).sqrt()
+    units = pieces.labels.counts
+    means = pieces.means(rows.x)
+    columns = rows.x.shape[1]
+    figures = rows.x.new_full((4, rows.classes, rows.groups, columns), torch.nan)
+    estimate, variance, freedom, spread = figures
+    for label in _comparable(units):
+        sd, spread[label] = _spreads(rows[rows.y == label], label)
+        here = pieces.labels.y == label
         # A piece's mean varies at least as much as a mean of independent rows.
         least = float((1 / pieces.size[here]).mean())
         found = _difference(means[here] / sd, pieces.labels[here], least)
@@ -97,6 +111,6 @@ def _shifts(rows: Rows, unit: Tensor | None) -> _Shifts:
     enough = torch.minimum(units, units.sum(1, keepdim=True) - units) >= _FEWEST_UNITS
     figures[:, ~enough] = torch.nan
     mirrored = enough.any(1) & (units.count_nonzero(1) == 2)
-    intervals = max(1, int(enough.sum() - mirrored.sum())) * rows.x.shape[1]
+    intervals = max(1, int(enough.sum() - mirrored.sum())) * columns
     quantile = torch.from_numpy(stats.t.isf(LEVEL / 2 / intervals, np.asarray(freedom)))
     return _Shifts(estimate, variance.sqrt(), quantile * variance.sqrt(), spread, units)

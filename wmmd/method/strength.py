@@ -18,23 +18,27 @@ from .metrics import worst_group_accuracy
 from .weights import Rows
 from .worst_shift import _Ends
 
-# %% ../../nbs/2_method/20_strength.ipynb #04048eb8
+# %% ../../nbs/2_method/20_strength.ipynb #781312fb
 def _plain_readout(scores: Tensor, y: Tensor, weights: Tensor, classes: int) -> Readout:
     """The most accurate use of held-out `scores` on data like the training rows."""
     spread, centre = torch.std_mean(scores.double(), 0, correction=0)
     spread = spread.clamp_min(1e-6 * spread.max() + 1e-30)
-    standard, shares = (scores - centre) / spread, weights / weights.sum()
+    standard = (scores - centre) / spread
+    shares = weights / weights.sum()
+
+    def unpacked(point: Tensor) -> tuple[Tensor, Tensor]:
+        return point.view(-1, classes)[:-1], point[-classes:]
 
     def loss(point: Tensor) -> Tensor:
-        slopes, bias = point.view(-1, classes)[:-1], point[-classes:]
+        slopes, bias = unpacked(point)
         losses = nn.functional.cross_entropy(standard @ slopes + bias, y, reduction="none")
         return losses @ shares + slopes.square().sum() / (2 * len(y))  # a standard normal prior
 
-    point = _minimise(loss, (scores.shape[1] + 1) * classes).view(-1, classes)
-    mix = point[:-1] / spread[:, None]
-    return Readout(mix, point[-1] - centre @ mix)
+    slopes, bias = unpacked(_minimise(loss, (scores.shape[1] + 1) * classes))
+    mix = slopes / spread[:, None]
+    return Readout(mix, bias - centre @ mix)
 
-# %% ../../nbs/2_method/20_strength.ipynb #662fb04f
+# %% ../../nbs/2_method/20_strength.ipynb #b2eb5ed7
 @dataclass(frozen=True)
 class _Dial:
     """The readouts at strength 0 and 1, and the class shares that each is calibrated for."""
@@ -53,8 +57,10 @@ class _Dial:
 
     def tradeoff(self, scores: Tensor, rows: Rows) -> pd.DataFrame:
         """Held-out figures at each tenth of strength."""
-        ends, records = _Ends(rows), []
+        ends = _Ends(rows)
+        records = []
         for strength in np.arange(11) / 10:
-            logits = self.at(strength)[0](scores)
+            readout, _ = self.at(strength)
+            logits = readout(scores)
             records.append((strength, *ends(logits), worst_group_accuracy(logits.argmax(1), rows)))
         return pd.DataFrame(records, columns=["strength", "auroc_0.1", "auroc_0.9", "worst_group"])

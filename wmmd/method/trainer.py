@@ -23,7 +23,7 @@ from .models import _Model
 from .weights import Rows
 from ..progress import _no_bar
 
-# %% ../../nbs/2_method/06_trainer.ipynb #6fb2094b
+# %% ../../nbs/2_method/06_trainer.ipynb #01c581a2
 @dataclass(frozen=True)
 class Schedule:
     """How long and how fast to run Adam. The defaults are the paper's."""
@@ -36,17 +36,20 @@ class Schedule:
     warm_start: float = 0.0  # the share of the steps taken before the penalty begins
     anneal: bool = False  # the learning rate falls to zero along a cosine
 
-# %% ../../nbs/2_method/06_trainer.ipynb #ed60823d
+# %% ../../nbs/2_method/06_trainer.ipynb #addb723d
+_LEAST_OF_A_CELL = 2  # rows in a stratified batch, however many cells there are
+
+
 def batches(
     cell: Tensor, schedule: Schedule, steps: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """One epoch of row indices, each with how many rows it stands for."""
     if schedule.stratified:
-        order, counts = cell.argsort(stable=True), cell.unique(return_counts=True)[1]
-        each = max(2, schedule.batch_size // len(counts))
-        starts, sizes = (
-            (values).repeat_interleave(each) for values in (counts.cumsum(0) - counts, counts)
-        )
+        order = cell.argsort(stable=True)
+        _, counts = cell.unique(return_counts=True)
+        each = max(_LEAST_OF_A_CELL, schedule.batch_size // len(counts))
+        starts = (counts.cumsum(0) - counts).repeat_interleave(each)
+        sizes = counts.repeat_interleave(each)
         for draw in torch.randint(2**62, (steps, len(sizes)), generator=generator):
             yield order[starts + draw % sizes], sizes / each
     else:
@@ -55,17 +58,83 @@ def batches(
         for step in range(steps):
             if step % whole == 0:
                 pieces = torch.randperm(len(cell), generator=generator).tensor_split(whole)
-            yield pieces[step % whole], torch.ones(len(pieces[step % whole]))
+            index = pieces[step % whole]
+            yield index, torch.ones(len(index))
 
 # %% ../../nbs/2_method/06_trainer.ipynb #351b7c77
 def _batch(rows: Rows, index: Tensor, device: torch.device) -> Rows:
     x, y, aux = (_sent(t[_sent(index, t.device)], device) for t in (rows.x, rows.y, rows.aux))
     return replace(rows, x=x, y=y, aux=aux)
 
-# %% ../../nbs/2_method/06_trainer.ipynb #ccecd324
+# %% ../../nbs/2_method/06_trainer.ipynb #fd600ba0
 Augment = Callable[[Tensor, torch.Generator], Tensor]
 
 
+@dataclass
+class _Stepper:
+    """Adam on all of a model's candidates."""
+
+    model: _Model
+    rows: Rows
+    objectives: Sequence[Objective]
+    weights: Tensor
+    offsets: Tensor | None
+    augment: Augment | None
+    learning_rate: float
+
+    def __post_init__(self) -> None:
+        self.device = next(self.model.parameters()).device
+        self.on_gpu = self.device.type == "cuda"
+        cells = self.rows.classes * self.rows.groups
+        self.criterion = Criterion(self.objectives, cells).to(self.device)
+        self.is_offset = torch.tensor([isinstance(o, _Offset) for o in self.objectives])
+        self.optimiser = torch.optim.Adam(self.model.parameters(), self.learning_rate, fused=True)
+        needs_scaling = self.on_gpu and not torch.cuda.is_bf16_supported(False)
+        self.half = torch.float16 if needs_scaling else torch.bfloat16
+        self.scaler = torch.amp.GradScaler(enabled=needs_scaling)
+
+    def step(
+        self, index: Tensor, stands_for: Tensor, penalise: bool, draws: torch.Generator
+    ) -> None:
+        batch = _batch(self.rows, index, self.device)
+        with torch.autocast(self.device.type, self.half, enabled=self.on_gpu):
+            outputs = self.model(self.augment(batch.x, draws) if self.augment else batch.x)
+        plain = _sent(stands_for, self.device)
+        balanced = _sent(stands_for * self.weights[index], self.device)
+        added: Tensor | float = 0.0
+        if self.offsets is not None:
+            added = _sent(self.is_offset[:, None, None] * self.offsets[index], self.device)
+        losses = self.criterion(outputs, batch, plain, balanced, penalise, offsets=added)
+        if any(objective.l2 for objective in self.objectives):
+            losses = losses + self.criterion.l2 * self.model.squared_weights()
+        self.optimiser.zero_grad()
+        self.scaler.scale(losses.sum()).backward()
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+
+# %% ../../nbs/2_method/06_trainer.ipynb #1b393721
+def _steps(schedule: Schedule, rows: Rows) -> int:
+    return schedule.steps_per_epoch or math.ceil(len(rows) / schedule.batch_size)
+
+
+def _run_epoch(
+    stepper: _Stepper, cell: Tensor, schedule: Schedule, epoch: int, seed: int, bar: tqdm
+) -> None:
+    draws = torch.Generator().manual_seed(seed + 2 * epoch)
+    # Dropout takes no generator of ours, only the device's own.
+    dropout = torch.default_generator
+    if stepper.on_gpu:
+        dropout = torch.cuda.default_generators[stepper.device.index]
+    dropout.manual_seed(seed + 2 * epoch + 1)
+    steps = _steps(schedule, stepper.rows)
+    for step, (index, stands_for) in enumerate(batches(cell, schedule, steps, draws)):
+        elapsed = (epoch + step / steps) / schedule.epochs
+        decay = (1 + math.cos(math.pi * elapsed)) / 2 if schedule.anneal else 1
+        stepper.optimiser.param_groups[0]["lr"] = schedule.learning_rate * decay
+        stepper.step(index, stands_for, elapsed >= schedule.warm_start, draws)
+        bar.update()
+
+# %% ../../nbs/2_method/06_trainer.ipynb #dbb5c154
 def train(
     model: _Model,
     rows: Rows,
@@ -87,21 +156,14 @@ def train(
     epoch, once `checkpoint_seconds` have passed since the last time, and picked up from there at the
     start. `progress` is the title of a progress bar.
     """
-    device = next(model.parameters()).device
-    on_gpu, cell = device.type == "cuda", rows.cell.cpu()
     weights = (rows.weights if weights is None else weights).float().cpu()
-    criterion = Criterion(objectives, rows.classes * rows.groups).to(device)
-    is_offset = torch.tensor([isinstance(o, _Offset) for o in objectives])[:, None, None]
-    optimiser = torch.optim.Adam(model.parameters(), schedule.learning_rate, fused=True)
-    half = torch.bfloat16 if not on_gpu or torch.cuda.is_bf16_supported(False) else torch.float16
-    scaler = torch.amp.GradScaler(enabled=half == torch.float16)
+    stepper = _Stepper(model, rows, objectives, weights, offsets, augment, schedule.learning_rate)
     seed = int(torch.randint(2**62, (), generator=generator))
-    steps = schedule.steps_per_epoch or math.ceil(len(rows) / schedule.batch_size)
-    state = torch.nn.ModuleList([model, criterion])
-    done = load_checkpoint(checkpoint, state, optimiser, seed) if checkpoint else 0
+    state = torch.nn.ModuleList([model, stepper.criterion])
+    done = load_checkpoint(checkpoint, state, stepper.optimiser, seed) if checkpoint else 0
 
-    model.train()
-    saved_at = time.monotonic()
+    cell = rows.cell.cpu()
+    steps = _steps(schedule, rows)
     bar = tqdm(
         desc=progress,
         total=schedule.epochs * steps,
@@ -109,33 +171,16 @@ def train(
         disable=_no_bar(progress),
         leave=False,
     )
-    with bar, torch.enable_grad(), torch.random.fork_rng([device] if on_gpu else []):
+    model.train()
+    saved_at = time.monotonic()
+    with (
+        bar,
+        torch.enable_grad(),
+        torch.random.fork_rng([stepper.device] if stepper.on_gpu else []),
+    ):
         for epoch in range(done, schedule.epochs):
-            draws = torch.Generator().manual_seed(seed + 2 * epoch)
-            dropout = (
-                torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-            )
-            dropout.manual_seed(seed + 2 * epoch + 1)
-            for step, (index, stands_for) in enumerate(batches(cell, schedule, steps, draws)):
-                elapsed = (epoch + step / steps) / schedule.epochs
-                decay = (1 + math.cos(math.pi * elapsed)) / 2 if schedule.anneal else 1
-                optimiser.param_groups[0]["lr"] = schedule.learning_rate * decay
-                batch = _batch(rows, index, device)
-                with torch.autocast(device.type, half, enabled=on_gpu):
-                    outputs = model(augment(batch.x, draws) if augment else batch.x)
-                plain = _sent(stands_for, device)
-                balanced = _sent(stands_for * weights[index], device)
-                added = 0.0 if offsets is None else _sent(is_offset * offsets[index], device)
-                penalise = elapsed >= schedule.warm_start
-                losses = criterion(outputs, batch, plain, balanced, penalise, offsets=added)
-                if any(objective.l2 for objective in objectives):
-                    losses = losses + criterion.settings[1] * model.squared_weights()
-                optimiser.zero_grad()
-                scaler.scale(losses.sum()).backward()
-                scaler.step(optimiser)
-                scaler.update()
-                bar.update()
+            _run_epoch(stepper, cell, schedule, epoch, seed, bar)
             if checkpoint and time.monotonic() - saved_at >= checkpoint_seconds:
-                save_checkpoint(checkpoint, state, optimiser, seed, epoch + 1)
+                save_checkpoint(checkpoint, state, stepper.optimiser, seed, epoch + 1)
                 saved_at = time.monotonic()
     model.eval()

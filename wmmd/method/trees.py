@@ -18,10 +18,12 @@ from .lessons import _Lesson
 from .loss import Objective, _Offset
 from .models import Outputs
 
-# %% ../../nbs/2_method/24_trees.ipynb #96732b3b
+# %% ../../nbs/2_method/24_trees.ipynb #2b6ad879
 _SIZES = ((4, 150), (16, 100), (16, 300))  # leaves and rounds: for hundreds of rows, and for more
 _AUX_SIZE = (16, 80)  # the aux is the easy thing to learn, or it would be no shortcut
 _LARGE = 50_000  # rows: from here only the largest size is tried, and columns get fewer bins
+_BINS = 255  # of each column: LightGBM's default
+_FEWER_BINS = 63  # for speed, on a large table
 _BOOSTING = {
     "learning_rate": 0.08,
     "lambda_l2": 5,  # keeps a leaf of a few heavy rows from going far
@@ -31,7 +33,7 @@ _BOOSTING = {
     "verbose": -1,
 }
 
-
+# %% ../../nbs/2_method/24_trees.ipynb #3ad8f210
 def _boosted(
     x: Tensor,
     target: Tensor,
@@ -41,16 +43,18 @@ def _boosted(
     generator: torch.Generator,
 ) -> lightgbm.Booster:
     """Trees that add to the logits `start`, shaped (n, classes)."""
-    (leaves, rounds), classes = size, start.shape[1]
+    leaves, rounds = size
+    classes = start.shape[1]
     settings = _BOOSTING | {
         "objective": "binary" if classes == 2 else "multiclass",
         "num_class": 1 if classes == 2 else classes,
         "num_leaves": leaves,
-        "max_bin": 63 if len(x) > _LARGE else 255,
+        "max_bin": _FEWER_BINS if len(x) > _LARGE else _BINS,
         "num_threads": torch.get_num_threads(),
         "seed": int(torch.randint(2**31, (), generator=generator)),
     }
-    start = start + (target.bincount(weights, classes) / weights.mean() + 0.5).log()
+    class_sizes = target.bincount(weights, classes) / weights.mean()
+    start = start + (class_sizes + 0.5).log()
     data = lightgbm.Dataset(
         x.numpy(),
         target.numpy(),
@@ -66,7 +70,7 @@ def _logits(booster: lightgbm.Booster, x: Tensor) -> Tensor:
     )
     return torch.stack([-raw, raw], 1) / 2 if raw.ndim == 1 else raw
 
-# %% ../../nbs/2_method/24_trees.ipynb #9796746e
+# %% ../../nbs/2_method/24_trees.ipynb #aa854b49
 @dataclass(frozen=True)
 class _Forest:
     """The mean scores of each fold's booster for the label and, if any, for the aux."""
@@ -75,32 +79,37 @@ class _Forest:
     aux: Sequence[lightgbm.Booster]
 
     def __call__(self, x: Tensor) -> Tensor:
-        parts = [_logits(b, x) for b in self.label], [_logits(b, x).softmax(1) for b in self.aux]
-        return torch.cat([torch.stack(part).mean(0) for part in parts if part], 1)
+        label = [_logits(booster, x) for booster in self.label]
+        aux = [_logits(booster, x).softmax(1) for booster in self.aux]
+        return torch.cat([torch.stack(part).mean(0) for part in (label, aux) if part], 1)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {
-            f"trees/{target}/{fold}": torch.frombuffer(
-                bytearray(booster.model_to_string(), "utf-8"), dtype=torch.uint8
-            )
-            for target, boosters in (("label", self.label), ("aux", self.aux))
-            for fold, booster in enumerate(boosters)
-        }
+        tensors = {}
+        for target, boosters in (("label", self.label), ("aux", self.aux)):
+            for fold, booster in enumerate(boosters):
+                text = bytearray(booster.model_to_string(), "utf-8")
+                tensors[f"trees/{target}/{fold}"] = torch.frombuffer(text, dtype=torch.uint8)
+        return tensors
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
         def boosters(target: str) -> list[lightgbm.Booster]:
             names = sorted(name for name in tensors if name.startswith(f"trees/{target}/"))
-            return [
-                lightgbm.Booster(model_str=tensors[n].numpy().tobytes().decode()) for n in names
-            ]
+            texts = [tensors[name].numpy().tobytes().decode() for name in names]
+            return [lightgbm.Booster(model_str=text) for text in texts]
 
         return cls(boosters("label"), boosters("aux"))
 
-# %% ../../nbs/2_method/24_trees.ipynb #509e824e
+# %% ../../nbs/2_method/24_trees.ipynb #8f956201
 _MOST_ROWS = 80_000  # trees this small gain little from more, and a million rows must take minutes
 
 
+def _chance_to_stay(cell: Tensor) -> Tensor:
+    counts = cell.bincount().double()
+    each = _MOST_ROWS / (counts > 0).sum() if len(cell) > _MOST_ROWS else len(cell)
+    return (each / counts[cell]).clamp_max(1)
+
+# %% ../../nbs/2_method/24_trees.ipynb #4495edc2
 class _TreeLearner:
     """Boosted trees of each size, under each way to balance the rows."""
 
@@ -120,14 +129,17 @@ class _TreeLearner:
         chance = _chance_to_stay(lesson.rows.cell)
         stays = torch.rand(len(chance), generator=generator) < chance
         lesson, chance = lesson[stays], chance[stays]
-        rows, label, aux = lesson.rows, [], []
+        rows = lesson.rows
+        label = []
+        aux = []
         for objective, size in zip(self.objectives, self.sizes, strict=True):
             start = lesson.offsets * isinstance(objective, _Offset)
             weights = lesson.weights_for(objective) / chance
             label.append(_boosted(rows.x, rows.y, weights, start, size, generator))
         if lesson.groups:
             known = rows.aux >= 0
-            rows, weights = rows[known], (lesson.weights / chance)[known]
+            rows = rows[known]
+            weights = (lesson.weights / chance)[known]
             start = torch.zeros(len(rows), lesson.groups)
             aux.append(_boosted(rows.x, rows.aux, weights, start, _AUX_SIZE, generator))
         return _Forest(label, aux)
@@ -138,10 +150,5 @@ class _TreeLearner:
         return Outputs(logits, logits, aux.expand(len(logits), -1, -1))
 
     def average(self, models: Sequence[_Forest], candidate: int) -> _Forest:
-        return _Forest([m.label[candidate] for m in models], [b for m in models for b in m.aux])
-
-
-def _chance_to_stay(cell: Tensor) -> Tensor:
-    counts = cell.bincount().double()
-    each = _MOST_ROWS / (counts > 0).sum() if len(cell) > _MOST_ROWS else len(cell)
-    return (each / counts[cell]).clamp_max(1)
+        label = [model.label[candidate] for model in models]
+        return _Forest(label, [booster for model in models for booster in model.aux])

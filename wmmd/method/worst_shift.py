@@ -16,14 +16,15 @@ from .metrics import SHIFTS, _aurocs
 from .offsets import _trusted_weights
 from .weights import Rows
 
-# %% ../../nbs/2_method/18_worst_shift.ipynb #08841aa1
+# %% ../../nbs/2_method/18_worst_shift.ipynb #a21c6f4a
 class _Ends:
     """The two ends of the shift curve on some held-out rows, for any logits."""
 
     def __init__(self, rows: Rows) -> None:
         usual = _usual_sides(rows)[rows.y, rows.aux]
         pools = replace(rows, aux=usual.long(), groups=2)
-        self.y, weights = rows.y, _trusted_weights(pools)
+        weights = _trusted_weights(pools)
+        self.y = rows.y
         self.shaky = bool(((pools.counts > 0) & (pools.counts < _FEWEST_FOR_WORST)).any())
         self.weightings = [
             weights * torch.where(usual, shift, 1 - shift) for shift in (SHIFTS[0], SHIFTS[-1])

@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_paper/07_ablation.ipynb #a48e12af
-from collections.abc import Iterator
+# %% ../../nbs/6_paper/07_ablation.ipynb #fef35777
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
 from torch import Tensor
 
-from ..method.learners import _GRIDS, _heads, _Learner
+from ..method.learners import _heads, _Learner
 from ..method.methods import _NEITHER, _OFFSETS, _WEIGHTS, METHODS, _penalised
-from ..method.search import _cross_fit, _winner
+from ..method.search import _cross_fit, _Field, _winner
 from ..method.trees import _TreeLearner
 from ..method.weights import Rows, seeded
 
-# %% ../../nbs/6_paper/07_ablation.ipynb #46c5061a
-_L2S = {hidden: (1e-5,) if hidden else (1e-4, 1e-3) for hidden in _GRIDS}
+# %% ../../nbs/6_paper/07_ablation.ipynb #63dbe7b8
+# For each feature, and within the range of the default's own grid.
+_LINEAR_L2S = 1e-4, 1e-3
+_HIDDEN_L2S = (1e-5,)
 _BALANCINGS = _NEITHER, _WEIGHTS, _OFFSETS
 
 
@@ -28,32 +30,37 @@ def _every_combination(rows: Rows, with_trees: bool) -> list[_Learner]:
     for heads in _heads(rows.x, METHODS["auto"]):
         on = "representation" if heads.hidden else "logits"
         bases = [*_BALANCINGS, *(_penalised(base, on) for base in _BALANCINGS)]
-        l2s = [l2 * rows.x.shape[1] for l2 in _L2S[heads.hidden]]
+        l2s = [l2 * rows.x.shape[1] for l2 in (_HIDDEN_L2S if heads.hidden else _LINEAR_L2S)]
         objectives = [replace(base, l2=l2) for base, l2 in product(bases, l2s)]
         learners.append(replace(heads, objectives=objectives))
     return learners
 
-# %% ../../nbs/6_paper/07_ablation.ipynb #e8047503
+# %% ../../nbs/6_paper/07_ablation.ipynb #4629381f
+def _narrowed(field: _Field, own: Sequence[int], width: int) -> _Field:
+    """The field with only the candidates `own`, and the first `width` of their scores."""
+    return replace(
+        field,
+        table=field.table.loc[list(own)].reset_index(drop=True),
+        scores=[field.scores[k][:, :width] for k in own],
+        entrants=[field.entrants[k] for k in own],
+    )
+
+
+def _name(trees: object, **parts: object) -> str:
+    used = " + ".join(part for part, on in parts.items() if on)
+    return f"{'trees' if trees else 'heads'}: {used or 'nothing'}"
+
+# %% ../../nbs/6_paper/07_ablation.ipynb #826947af
 def _variants(rows: Rows, x: Tensor, seed: int, with_trees: bool) -> Iterator[tuple[str, Tensor]]:
     """The name of each variant, and its logits for `x`."""
     method = METHODS["auto"]
     field = _cross_fit(_every_combination(rows, with_trees), rows, method, seeded(seed))
     table = field.table.assign(trees=field.table["model"] == "trees", mmd=field.table["alpha"] > 0)
-    for (trees, *switches), own in table.groupby(["trees", "weighted", "offsets", "mmd"]):
+    for (trees, weights, offsets, mmd), own in table.groupby(
+        ["trees", "weighted", "offsets", "mmd"]
+    ):
         for corrected in (False, True):
-            width = rows.classes + rows.groups * corrected
-            narrowed = replace(
-                field,
-                table=field.table.loc[own.index].reset_index(drop=True),
-                scores=[field.scores[k][:, :width] for k in own.index],
-                entrants=[field.entrants[k] for k in own.index],
-            )
-            found = _winner(narrowed, method, seeded(seed))
-            parts = zip(
-                ("weights", "offsets", "penalty", "correction"), (*switches, corrected), strict=True
-            )
-            name = " + ".join(part for part, on in parts if on) or "nothing"
-            yield (
-                f"{'trees' if trees else 'heads'}: {name}",
-                found.readout(found.scores(x)[:, :width]),
-            )
+            width = rows.classes + (rows.groups if corrected else 0)
+            found = _winner(_narrowed(field, own.index, width), method, seeded(seed))
+            name = _name(trees, weights=weights, offsets=offsets, penalty=mmd, correction=corrected)
+            yield name, found.readout(found.scores(x)[:, :width])

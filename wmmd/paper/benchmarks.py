@@ -29,21 +29,29 @@ from ..files import atomic, write_json
 from ..kernel.bench import SHAPES, _hard_cases, memory_at, plot_race, race
 from ..kernel.mmd import mmd2
 
-# %% ../../nbs/6_paper/11_benchmarks.ipynb #a0d6411b
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #789e7d2d
+_ROUNDS = 21  # times drift on a shared machine, so we take the median of many
+_BEYOND_THE_PEERS = 50_000, 200_000  # rows: one n × n matrix of float32 would take 10 and 160 GB
+
+
 def _loss() -> pd.DataFrame:
     """The race at each shape, and then our memory at two sizes that the peers can't reach."""
     device = best_device()
     if (kind := torch.device(device).type) not in SHAPES:
         raise ValueError(f"the loss's benchmark runs on cpu or cuda, not on {device}")
-    races = [race(n, d, device, rounds=21) for n, d in SHAPES[kind]]
+    races = [race(n, d, device, rounds=_ROUNDS) for n, d in SHAPES[kind]]
     for table, (n, d) in zip(races, SHAPES[kind], strict=True):
         for name, ratio in _hard_cases(n, d, device).items():
             table.loc[0, name] = ratio
     large = [
         {"shape": f"{n}×16", "name": "wmmd", "peak_mb": memory_at(n, 16, device)}
-        for n in (50_000, 200_000)
+        for n in _BEYOND_THE_PEERS
     ]
     return pd.concat([*races, pd.DataFrame(large)], ignore_index=True)
+
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #5ddde279
+def _compile_kernel() -> None:
+    mmd2(torch.ones(2), [0, 1], sigma=1)
 
 
 def _test(n: int = 5000, d: int = 64, permutations: int = 999) -> pd.DataFrame:
@@ -51,10 +59,8 @@ def _test(n: int = 5000, d: int = 64, permutations: int = 999) -> pd.DataFrame:
     from wmmd.method.invariance import invariance_test
 
     generator = torch.Generator().manual_seed(0)
-    z, (y, aux) = (
-        torch.randn(n, d, generator=generator),
-        torch.randint(2, (2, n), generator=generator),
-    )
+    z = torch.randn(n, d, generator=generator)
+    y, aux = torch.randint(2, (2, n), generator=generator)
     mmd2(z, aux, sigma=8)  # compile
     start = time.perf_counter()
     invariance_test(z, y, aux, permutations=permutations)
@@ -70,13 +76,15 @@ def _test(n: int = 5000, d: int = 64, permutations: int = 999) -> pd.DataFrame:
         }
     )
 
-# %% ../../nbs/6_paper/11_benchmarks.ipynb #93088abb
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #d009ee10
 def _audit(n: int = 1_000_000, sites: int = 30) -> pd.DataFrame:
     """`wmmd.audit` on scores for two classes and for ten, with one row a patient and with ten."""
     from wmmd.app.any_scores import audit
 
-    rng, records = np.random.default_rng(0), []
-    share, names = np.geomspace(20, 1, sites), [f"site {k}" for k in range(sites)]
+    rng = np.random.default_rng(0)
+    share = np.geomspace(20, 1, sites)  # the largest site is twenty times the smallest
+    names = [f"site {k}" for k in range(sites)]
+    records = []
     for classes, visits in product((2, 10), (1, 10)):
         patient = np.arange(n) // visits
         y = rng.integers(classes, size=n)[patient]
@@ -91,7 +99,7 @@ def _audit(n: int = 1_000_000, sites: int = 30) -> pd.DataFrame:
         records, columns=["rows", "sites", "classes", "visits", "verdict", "seconds"]
     )
 
-# %% ../../nbs/6_paper/11_benchmarks.ipynb #d3d96f8e
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #a7cf4094
 def _timed_command(*arguments: str) -> dict[str, float]:
     """The time and the peak memory of `wmmd ARGUMENTS`, in a process of its own. Linux only."""
     # A child's own high-water mark, unlike its rusage, does not inherit ours.
@@ -102,10 +110,10 @@ def _timed_command(*arguments: str) -> dict[str, float]:
     status = subprocess.check_output(
         [sys.executable, "-c", script, *arguments, "--quiet"], text=True
     )
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024e-6
-    return {"seconds": time.perf_counter() - start, "peak_mb": peak}
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", status)
+    return {"seconds": time.perf_counter() - start, "peak_mb": int(kibibytes) * 1024e-6}
 
-
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #7addbfd1
 def _adult(data: Path | None) -> pd.DataFrame:
     """Adult by sex: one fit of LightGBM, the default's search, and the whole of `wmmd fit`."""
     from lightgbm import LGBMClassifier
@@ -114,10 +122,11 @@ def _adult(data: Path | None) -> pd.DataFrame:
 
     if data is None:
         raise ValueError("this benchmark needs --data, a folder with tables/adult.csv")
-    path, seconds = data / "tables" / "adult.csv", {}
+    path = data / "tables" / "adult.csv"
+    seconds = {}
     table = pd.read_csv(path)
     X = pd.get_dummies(table.drop(columns=["income", "sex", "fnlwgt"])).to_numpy(float)
-    mmd2(torch.ones(2), [0, 1], sigma=1)  # compile
+    _compile_kernel()
     for model, aux in ((LGBMClassifier(verbose=-1), ()), (InvariantClassifier(), [table["sex"]])):
         start = time.perf_counter()
         model.fit(X, table["income"], *aux)
@@ -126,7 +135,15 @@ def _adult(data: Path | None) -> pd.DataFrame:
         roles = "--label", "income", "--aux", "sex", "--ignore", "fnlwgt"
         seconds["wmmd fit"] = _timed_command("fit", str(path), *roles, "--out", out)["seconds"]
     found = pd.DataFrame(seconds.items(), columns=["name", "seconds"])
-    return found.assign(ratio=found["seconds"] / found["seconds"][0])
+    return found.assign(ratio=found["seconds"] / seconds["LGBMClassifier"])
+
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #8373639a
+def _long_columns(n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    y = rng.random(n) < 0.3
+    site = np.where(rng.random(n) < 0.9, y, ~y)
+    numbers = {f"x{k}": rng.normal(0.3 * (y if k % 2 else site)).round(5) for k in range(48)}
+    words = {f"c{k}": rng.choice(["red", "green", "blue"], n) for k in range(2)}
+    return {"y": y, "site": site, **numbers, **words}
 
 
 def _table(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> pd.DataFrame:
@@ -134,54 +151,59 @@ def _table(sizes: tuple[int, ...] = (100_000, 1_000_000)) -> pd.DataFrame:
     import pyarrow as pa
     import pyarrow.csv
 
-    rng, records = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    records = []
     for n in sizes:
-        y = rng.random(n) < 0.3
-        site = np.where(rng.random(n) < 0.9, y, ~y)
-        columns = {f"x{k}": rng.normal(0.3 * (y if k % 2 else site)).round(5) for k in range(48)}
-        columns |= {f"c{k}": rng.choice(["red", "green", "blue"], n) for k in range(2)}
+        columns = _long_columns(n, rng)
         with tempfile.TemporaryDirectory() as folder:
-            pyarrow.csv.write_csv(pa.table({"y": y, "site": site, **columns}), f"{folder}/t.csv")
+            pyarrow.csv.write_csv(pa.table(columns), f"{folder}/t.csv")
             roles = "--label", "y", "--aux", "site"
             cost = _timed_command("fit", f"{folder}/t.csv", *roles, "--out", f"{folder}/m")
         records.append({"rows": n, **cost})
     return pd.DataFrame(records).assign(ratio=lambda table: table["seconds"] / table["seconds"][0])
 
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #8a9cf284
+def _gene_table(rows: int, width: int, rng: np.random.Generator) -> pd.DataFrame:
+    y = rng.random(rows) < 0.4
+    batch = np.where(rng.random(rows) < 0.8, y, ~y)
+    effects = rng.normal(0, 0.5, (2, width)) * (rng.random((2, width)) < 0.05)
+    genes = pd.DataFrame(rng.normal(8 + np.c_[y, batch] @ effects).round(3)).add_prefix("gene")
+    return genes.assign(y=y, batch=batch)
+
 
 def _wide(rows: int = 500, widths: tuple[int, ...] = (5000, 20_000)) -> pd.DataFrame:
     """`wmmd fit` and `wmmd predict` on a CSV like one of gene expression."""
-    rng, records = np.random.default_rng(0), []
-    mmd2(torch.ones(2), [0, 1], sigma=1)  # compile
+    rng = np.random.default_rng(0)
+    records = []
+    _compile_kernel()
     for width in widths:
-        y = rng.random(rows) < 0.4
-        batch = np.where(rng.random(rows) < 0.8, y, ~y)
-        effects = rng.normal(0, 0.5, (2, width)) * (rng.random((2, width)) < 0.05)
-        genes = pd.DataFrame(rng.normal(8 + np.c_[y, batch] @ effects).round(3)).add_prefix("gene")
         with tempfile.TemporaryDirectory() as folder:
-            table, model = f"{folder}/t.csv", f"{folder}/m"
-            genes.assign(y=y, batch=batch).to_csv(table, index=False)
-            for command in (
-                ("fit", table, "--label", "y", "--aux", "batch", "--out", model),
-                ("predict", model, table, "--out", f"{folder}/p.csv"),
-            ):
-                records.append(
-                    {"command": command[0], "columns": width, **_timed_command(*command)}
-                )
+            table = f"{folder}/t.csv"
+            model = f"{folder}/m"
+            _gene_table(rows, width, rng).to_csv(table, index=False)
+            commands = {
+                "fit": (table, "--label", "y", "--aux", "batch", "--out", model),
+                "predict": (model, table, "--out", f"{folder}/p.csv"),
+            }
+            for command, arguments in commands.items():
+                cost = _timed_command(command, *arguments)
+                records.append({"command": command, "columns": width, **cost})
     found = pd.DataFrame(records)
-    return found.assign(
-        ratio=found["seconds"] / found.groupby("command")["seconds"].transform("first")
-    )
+    narrowest = found.groupby("command")["seconds"].transform("first")
+    return found.assign(ratio=found["seconds"] / narrowest)
 
-
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #0e035c3b
 def _workers() -> pd.DataFrame:
     """One sweep with one single-thread worker, and with two. Starting the workers is included."""
     from wmmd.paper.experiment import gather
     from wmmd.paper.protocol import PROFILES
     from wmmd.paper.sweep import reproduce
 
-    smoke, material, seconds = PROFILES["smoke"], gather(), []
+    smoke = PROFILES["smoke"]
+    material = gather()
+    seconds = []
     profile = replace(smoke, simulations=2, schedule=replace(smoke.schedule, epochs=150))
-    mmd2(torch.ones(2), [0, 1], sigma=1)  # compile
+    _compile_kernel()
     for workers in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
@@ -191,19 +213,19 @@ def _workers() -> pd.DataFrame:
         {"workers": [1, 2], "seconds": seconds, "speed_up": seconds[0] / np.array(seconds)}
     )
 
-# %% ../../nbs/6_paper/11_benchmarks.ipynb #9a3a5f58
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #36d78022
 def hardware() -> str:
     """The processor or card, and the version of torch."""
     name = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    cpu = f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} of {os.cpu_count()} threads"
-    on_gpu = torch.device(best_device()).type == "cuda"
-    return (
-        f"{torch.cuda.get_device_name(best_device()) if on_gpu else cpu}, torch {torch.__version__}"
-    )
+    threads = f"{torch.get_num_threads()} of {os.cpu_count()} threads"
+    device = f"{name}, {torch.backends.cpu.get_cpu_capability()}, {threads}"
+    if torch.device(best_device()).type == "cuda":
+        device = torch.cuda.get_device_name(best_device())
+    return f"{device}, torch {torch.__version__}"
 
-
+# %% ../../nbs/6_paper/11_benchmarks.ipynb #d5e56211
 def run_benchmark(name: str, folder: Path, *, data: Path | None = None) -> str:
     """Run one benchmark, save `bench.json` and any plot, and return the table as text."""
     timings: dict[str, Callable[[], pd.DataFrame]] = {

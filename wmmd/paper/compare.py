@@ -30,7 +30,7 @@ from .experiment import gather
 from .rivals import _ANYWHERE, _ON_TABLES
 from .tasks import _NEEDS, _problems, _Source, _source, _Splits
 
-# %% ../../nbs/6_paper/09_compare.ipynb #faa216df
+# %% ../../nbs/6_paper/09_compare.ipynb #4ac29d32
 RIVALS = ("auto", "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T")
 _NOT_ABLATED = "birds", "digits-3x3"  # to save time, one generated task stands for all three
 
@@ -39,11 +39,12 @@ def _entries(
     task: str, splits: _Splits, seed: int, is_table: bool, installed: Sequence[str]
 ) -> Iterator[tuple[dict[str, Any], Tensor]]:
     """What each method is and what it chose, and its scores for the test rows."""
-    (training, held, test), needed = splits, not task.endswith("no shortcut")
+    training, held, test = splits
+    needed = not task.endswith("no shortcut")
     for method in RIVALS if needed else ("auto", "plain"):
         model = InvariantClassifier(method, seed)
         model.fit(training.x, training.y, training.aux, (held.x, held.y, held.aux))
-        winner = model.candidates_[model.candidates_["chosen"]].to_dict("records")[0]
+        (winner,) = model.candidates_[model.candidates_["chosen"]].to_dict("records")
         chosen = {key: winner[key] for key in ("model", "hidden", "offsets", "alpha")}
         yield {"method": method, **chosen}, torch.from_numpy(model.predict_proba(test.x))
     if needed:
@@ -55,12 +56,12 @@ def _entries(
             for method, logits in _variants(rows, test.x, seed, with_trees=is_table):
                 yield {"method": method}, logits.softmax(1)
 
-
+# %% ../../nbs/6_paper/09_compare.ipynb #a5db1020
 def _figures(scores: Tensor, test: Rows) -> dict[str, float]:
     """Test rows from one site have no shift curve."""
     figures = {"auroc": auroc(scores, test.y)}
     if len(test.aux.unique()) == 1:
-        test = Rows(test.x, test.y, 0 * test.aux, test.classes, 1)
+        test = Rows(test.x, test.y, 0 * test.aux, test.classes, groups=1)
     else:
         curve = shift_curve(scores, test, torch.arange(test.classes))
         figures |= {"worst_shift": curve.min(), **{f"auroc_{s}": v for s, v in curve.items()}}
@@ -86,7 +87,7 @@ def _digests(source: _Source) -> list[str]:
         return [digest({"x": rows.x, "y": rows.y, "aux": rows.aux}) for rows in parts]
     return [source.digest if source else _digits_digest()]
 
-# %% ../../nbs/6_paper/09_compare.ipynb #a893f56b
+# %% ../../nbs/6_paper/09_compare.ipynb #5ced79f5
 @dataclass(frozen=True)
 class Trial:
     """A job: every method on one task, from one seed."""
@@ -101,15 +102,40 @@ class Trial:
         return identity("comparison", 2, self.task, self.seed, methods, _digests(self.data))
 
     def run(self, checkpoint: Path) -> Result:
-        records, is_table = [], isinstance(self.data, pd.DataFrame)
+        records = []
+        is_table = isinstance(self.data, pd.DataFrame)
         with one_thread(), threadpool_limits(1), warnings.catch_warnings(action="ignore"):
             for task, splits in _problems(self.task, self.data, self.seed):
+                _, _, test = splits
                 for entry, scores in _entries(task, splits, self.seed, is_table, _installed()):
                     about = {"task": task, **entry, "seed": self.seed}
-                    records.append(about | _figures(scores, splits[-1]))
+                    records.append(about | _figures(scores, test))
         return Result(records)
 
-# %% ../../nbs/6_paper/09_compare.ipynb #bdeefb58
+# %% ../../nbs/6_paper/09_compare.ipynb #96a68872
+def _tasks_to_run(data: Path | None, tasks: Sequence[str] | None) -> Sequence[str]:
+    found = [t for t, needs in _NEEDS.items() if not needs or (data and (data / needs).exists())]
+    if data and not any(_NEEDS[task] for task in found):
+        raise ValueError(f"{data} has none of {', '.join(filter(None, _NEEDS.values()))}")
+    if lacking := [task for task in tasks or () if task not in found]:
+        raise ValueError(
+            f"there is no task {lacking[0]!r} for this --data, only {', '.join(found)}"
+        )
+    return tasks or found
+
+# %% ../../nbs/6_paper/09_compare.ipynb #ed0105d3
+def _by_trial(results: Sequence[Result]) -> pd.DataFrame:
+    """A row for each task, method and seed."""
+    if failures := [result.failure for result in results if result.failure]:
+        raise ValueError(
+            f"{len(failures)} of {len(results)} jobs failed, the first with {failures[0]}"
+        )
+    splits = pd.DataFrame([record for result in results for record in result.records])
+    trials = splits.groupby(["task", "method", "seed"], sort=False)
+    measures = list(splits.filter(regex="^auroc|^worst"))
+    return trials.first().assign(**trials[measures].mean()).reset_index()
+
+# %% ../../nbs/6_paper/09_compare.ipynb #77f34319
 def compare(
     data: Path | None,
     folder: Path,
@@ -120,38 +146,25 @@ def compare(
     tasks: Sequence[str] | None = None,
 ) -> pd.DataFrame:
     """Run what is left of the comparison, and save a row for each task, method and seed."""
-    found = [t for t, needs in _NEEDS.items() if not needs or (data and (data / needs).exists())]
-    if data and not any(_NEEDS[task] for task in found):
-        raise ValueError(f"{data} has none of {', '.join(filter(None, _NEEDS.values()))}")
-    if lacking := [task for task in tasks or () if task not in found]:
-        raise ValueError(
-            f"there is no task {lacking[0]!r} for this --data, only {', '.join(found)}"
-        )
+    tasks = _tasks_to_run(data, tasks)
     if missing := sorted({*_ANYWHERE, *_ON_TABLES} - {*_installed()}):
         warnings.warn(
             f"left out for want of the `compare` extra: {'; '.join(missing)}", stacklevel=2
         )
-    sources = {task: _source(task, data or Path(), progress) for task in tasks or found}
+    sources = {task: _source(task, data or Path(), progress) for task in tasks}
     jobs = [Trial(task, seed, source) for seed in range(seeds) for task, source in sources.items()]
     run_jobs(jobs, folder / "jobs", workers, progress=progress)
     results = [
         stored_result(folder / "jobs", job.key) or Result(failure="no result") for job in jobs
     ]
-    if failures := [result.failure for result in results if result.failure]:
-        raise ValueError(
-            f"{len(failures)} of {len(jobs)} jobs failed, the first with {failures[0]}"
-        )
-    splits = pd.DataFrame([record for result in results for record in result.records])
-    trials = splits.groupby(["task", "method", "seed"], sort=False)
-    table = trials.first().assign(**trials[list(splits.filter(regex="^auroc|^worst"))].mean())
-    table = table.reset_index()
+    table = _by_trial(results)
     with atomic(folder / "comparison.csv") as draft:
         table.to_csv(draft, index=False, float_format="%.5g")
     about = {"seeds": seeds, "tasks": list(sources)}
     write_json(folder / "comparison.json", "wmmd-comparison", 2, about)
     return table
 
-# %% ../../nbs/6_paper/09_compare.ipynb #4b3b2085
+# %% ../../nbs/6_paper/09_compare.ipynb #ed7a72dd
 def summarise(table: pd.DataFrame) -> pd.DataFrame:
     """Means over seeds, with their 95% intervals."""
 

@@ -27,32 +27,50 @@ from .experiment import Material, Stage, _untrained
 from .protocol import Profile
 from .sweep import Sweep
 
-# %% ../../nbs/6_paper/13_diagnosis.ipynb #cf93469d
-_SIGMA, _AGREEMENT, _RARE_CELL = 1000.0, 0.9, 2  # that cell is the gulls on land
+# %% ../../nbs/6_paper/13_diagnosis.ipynb #9621fd85
+_SIGMA = 1000.0  # the widest of the paper's grid
+_AGREEMENT = 0.9  # the paper's
+_RARE_CELL = 2  # label 1 in group 0: the gulls on land
 
 
 def _mean_gap(rows: Rows, weights: Tensor) -> float:
     """The squared distance between the groups' weighted means: σ² MMD², for a wide kernel."""
-    means = [(w := weights * (rows.aux == v)) @ rows.x.double() / w.sum() for v in (0, 1)]
-    return float((means[0] - means[1]).square().sum())
+    by_group = [weights * (rows.aux == group) for group in range(2)]
+    land, water = (w @ rows.x.double() / w.sum() for w in by_group)
+    return float((land - water).square().sum())
 
-
+# %% ../../nbs/6_paper/13_diagnosis.ipynb #04e6137a
 def _looked_at(model: _Model, rows: Rows) -> tuple[Rows, Tensor]:
     """The rows with their representation for `x`, and their class probabilities."""
     outputs = run_model(model, rows.x)
     return replace(rows, x=outputs.representation[0]), outputs.logits[0].double().softmax(1)
 
 
+def _fold_tests(rows: Rows, generator: torch.Generator) -> dict[str, float]:
+    """The t-test's p-value with three folds and with five, and the mean MMD² of the five."""
+    found: dict[str, float] = {}
+    for count in (3, 5):
+        fold = deal(rows.cell, count, generator)
+        folds = ((rows[fold == k], rows.weights[fold == k]) for k in range(count))
+        mmds = np.array([float(mmd2(part.x, part.aux, w, sigma=_SIGMA)) for part, w in folds])
+        found |= {f"pvalue_{count}_folds": t_test(mmds), "mmd": float(mmds.mean())}
+    return found
+
+# %% ../../nbs/6_paper/13_diagnosis.ipynb #2dcff94a
+_BATCH = 64  # the paper's
+
+
 def _symptoms(stage: Stage, model: _Model, generator: torch.Generator) -> dict[str, float]:
     """What a trained model does on its training rows and on the validation birds."""
-    held_out, birds = stage.rows(VALIDATION, _AGREEMENT), stage.simulation.split == VALIDATION
-    pictures, kind = stage.inputs[birds].flatten(0, 1), torch.arange(2).repeat(len(held_out))
+    held_out = stage.rows(VALIDATION, _AGREEMENT)
+    pictures = stage.inputs[stage.simulation.split == VALIDATION].flatten(0, 1)
+    kind = torch.arange(2).repeat(len(held_out))
     both, p_both = _looked_at(model, Rows(pictures, held_out.y.repeat_interleave(2), kind))
     seen, p_seen = _looked_at(model, stage.rows(TRAIN, _AGREEMENT))
     shown = both[2 * torch.arange(len(held_out)) + held_out.aux]
 
     variance = float(both.x.double().var(0).sum())
-    batches = torch.randperm(len(seen), generator=generator).tensor_split(len(seen) // 64 + 1)
+    batches = torch.randperm(len(seen), generator=generator).tensor_split(len(seen) // _BATCH + 1)
     in_batches = np.mean([_mean_gap(seen[batch], seen.weights[batch]) for batch in batches])
     curve = shift_curve(p_both, both, torch.arange(2), (0.1, 0.5, 0.9))
     found = {f"validation_auroc_{shift}": value for shift, value in curve.items()} | {
@@ -63,14 +81,9 @@ def _symptoms(stage: Stage, model: _Model, generator: torch.Generator) -> dict[s
         "rare_training": float(p_seen[seen.cell == _RARE_CELL].argmax(1).double().mean()),
         "rare_validation": float(p_both[both.cell == _RARE_CELL].argmax(1).double().mean()),
     }
-    for count in (3, 5):
-        fold = deal(shown.cell, count, generator)
-        folds = ((shown[fold == k], shown.weights[fold == k]) for k in range(count))
-        mmds = np.array([float(mmd2(part.x, part.aux, w, sigma=_SIGMA)) for part, w in folds])
-        found |= {f"pvalue_{count}_folds": t_test(mmds), "mmd": float(mmds.mean())}
-    return found
+    return found | _fold_tests(shown, generator)
 
-# %% ../../nbs/6_paper/13_diagnosis.ipynb #d8aa64d3
+# %% ../../nbs/6_paper/13_diagnosis.ipynb #fde8a03f
 @dataclass(frozen=True)
 class _Probe:
     """A job: one weighted fine-tune on noisy backgrounds, which never sees a test row."""
@@ -91,29 +104,41 @@ class _Probe:
         return identity("diagnosis", 1, self.material.digest, self.settings)
 
     def run(self, checkpoint: Path) -> Result:
-        schedule, sigma = Schedule(self.epochs, anneal=True), 1.0 if self.relative else _SIGMA
+        schedule = Schedule(self.epochs, anneal=True)
+        sigma = 1.0 if self.relative else _SIGMA
         objective = Objective(alpha=self.strength * sigma**2, sigma=sigma, relative=self.relative)
         profile = Profile(
-            "diagnosis", "resnet18.a1_in1k", 64, 0, schedule, 1, rescaled=self.rescaled
+            "diagnosis",
+            "resnet18.a1_in1k",
+            size=64,
+            hidden=0,
+            schedule=schedule,
+            simulations=1,
+            rescaled=self.rescaled,
         )
         with one_thread():
-            stage, generator = Stage(profile, self.material, "noisy", self.seed), seeded(self.seed)
-            model, rows = _untrained(stage, 1, generator), stage.rows(TRAIN, _AGREEMENT)
+            stage = Stage(profile, self.material, "noisy", self.seed)
+            generator = seeded(self.seed)
+            model = _untrained(stage, 1, generator)
+            rows = stage.rows(TRAIN, _AGREEMENT)
             train(model, rows, [objective], schedule, generator, checkpoint=checkpoint)
             return Result([_symptoms(stage, model, generator)])
 
-# %% ../../nbs/6_paper/13_diagnosis.ipynb #96825656
-_AVERAGED, _SUMMED = 10.0, 10 / 64  # the strength of alpha = 1e7 under each reading
-_GENTLE = 0.1 / 64  # that of alpha = 1e5, summed
+# %% ../../nbs/6_paper/13_diagnosis.ipynb #04b1311f
+_AVERAGED = 10.0  # the strength of alpha = 1e7, against an averaged loss
+_SUMMED = _AVERAGED / _BATCH  # and against a summed one
+_GENTLE = 0.1 / _BATCH  # that of alpha = 1e5, summed
 
 
 def _diagnose(material: Material, folder: Path, workers: int = 1) -> Sweep:
     """Run what is left of the probes, and save their table."""
     probes = [_Probe(material, 0, _SUMMED, rescaled=True, epochs=45)]
     for seed in (0, 1):
-        probes += [_Probe(material, seed, s, True) for s in (0.0, _GENTLE, _SUMMED, _AVERAGED)]
-        probes += [_Probe(material, seed, s, False) for s in (0.0, _SUMMED)]
-        probes += [_Probe(material, seed, 1.0, True, relative=True)]
+        probes += [
+            _Probe(material, seed, s, rescaled=True) for s in (0.0, _GENTLE, _SUMMED, _AVERAGED)
+        ]
+        probes += [_Probe(material, seed, s, rescaled=False) for s in (0.0, _SUMMED)]
+        probes += [_Probe(material, seed, 1.0, rescaled=True, relative=True)]
     run_jobs(probes, folder / "jobs", workers)
     records = []
     for probe in probes:

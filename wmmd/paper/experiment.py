@@ -48,7 +48,7 @@ from ..method.trainer import train
 from ..method.weights import Rows, seeded
 from .protocol import Candidate, Profile
 
-# %% ../../nbs/6_paper/03_experiment.ipynb #f455157d
+# %% ../../nbs/6_paper/03_experiment.ipynb #7e0048ef
 @dataclass(frozen=True)
 class Material:
     """Where the objects and scenes are. With no folders, they are the embedded digits."""
@@ -70,7 +70,7 @@ class Material:
 def _find(birds: Path | None, scenes: Path | None) -> tuple[list[Source], list[Source]]:
     return (find_birds(birds), find_scenes(scenes)) if birds and scenes else digit_sources()
 
-
+# %% ../../nbs/6_paper/03_experiment.ipynb #7d8ade94
 def ranked_scenes(scenes: list[Source], progress: bool = False) -> list[list[Source]]:
     """`rank_scenes` by the network that chooses the clean subset."""
     return rank_scenes(scenes, load_backbone("resnet18.a1_in1k", 128), progress)
@@ -97,26 +97,38 @@ def gather(
             f" clean subset {'from a list' if listing else 'model-labelled'}"
         )
     names = tuple(sorted(scene.name for scene in clean))
-    return Material(
-        birds, scenes, names, identity(fingerprint([*objects, *places]), names), description
-    )
+    digest = identity(fingerprint([*objects, *places]), names)
+    return Material(birds, scenes, names, digest, description)
 
-# %% ../../nbs/6_paper/03_experiment.ipynb #01616d6e
+# %% ../../nbs/6_paper/03_experiment.ipynb #2b5dee1a
 @lru_cache(2)
 def _in_memory(material: Material, backgrounds: str, size: int) -> tuple[list[Source], ...]:
     """The sources, decoded and shrunk once for all simulations. Scenes keep room to zoom."""
-    return tuple(
-        [replace(source, load=source.load().resize((side, side)).copy) for source in sources]
-        for sources, side in zip(material.sources(backgrounds), (size, size * 3 // 2), strict=True)
-    )
+
+    def shrunk(sources: list[Source], side: int) -> list[Source]:
+        return [replace(source, load=source.load().resize((side, side)).copy) for source in sources]
+
+    objects, scenes = material.sources(backgrounds)
+    return shrunk(objects, size), shrunk(scenes, size * 3 // 2)
 
 
 @lru_cache(1)
 def _backbone(name: str, size: int) -> Backbone:
     return load_backbone(name, size, best_device())
 
-# %% ../../nbs/6_paper/03_experiment.ipynb #b0829290
-VIEWS = 2
+
+_EMBEDDED_AT_ONCE = 64  # pictures: a training batch, so it fits wherever training does
+
+
+def _embedded(backbone: Backbone | None, pixels: Tensor) -> Tensor:
+    """The pictures' features. With no backbone, those are the pixels."""
+    if backbone is None:
+        return pixels.flatten(1).float()
+    features = [backbone.embed(batch) for batch in pixels.split(_EMBEDDED_AT_ONCE)]
+    return torch.cat(features).to(pixels.device)
+
+# %% ../../nbs/6_paper/03_experiment.ipynb #c2fb3c92
+VIEWS = 2  # each costs another pass of the training pictures through the backbone
 
 
 class Stage:
@@ -125,23 +137,17 @@ class Stage:
     def __init__(self, profile: Profile, material: Material, backgrounds: str, seed: int) -> None:
         recipe = Recipe(seed, variants=CLEAN_VARIANTS if backgrounds == "clean" else None)
         objects, scenes = _in_memory(material, backgrounds, profile.size)
-        self.profile, self.simulation = profile, Simulation(objects, scenes, recipe)
+        self.profile = profile
+        self.simulation = Simulation(objects, scenes, recipe)
         self.backbone = _backbone(profile.backbone, profile.size) if profile.backbone else None
         self.pixels = self.simulation.pixels(profile.size).to(best_device())
         self.inputs = self.pixels
         self._views: Tensor | None = None
         if profile.hidden:
-            features = self._embed(self.pixels.flatten(0, 1)).unflatten(0, (-1, 2))
+            features = _embedded(self.backbone, self.pixels.flatten(0, 1)).unflatten(0, (-1, 2))
             seen = features[self.simulation.split == TRAIN].flatten(0, 1)
             self._centre, self._spread = seen.mean(0), seen.var(0).mean().sqrt()
             self.inputs = (features - self._centre) / self._spread
-
-    def _embed(self, pixels: Tensor) -> Tensor:
-        if self.backbone is None:
-            return pixels.flatten(1).float()
-        return torch.cat([self.backbone.embed(batch) for batch in pixels.split(64)]).to(
-            pixels.device
-        )
 
     def rows(self, split: int, agreement: float, inputs: Tensor | None = None) -> Rows:
         index = np.flatnonzero(self.simulation.split == split)
@@ -155,17 +161,17 @@ class Stage:
             index = np.flatnonzero(self.simulation.split == TRAIN)
             shown = [np.c_[index, self.simulation.aux(a)[index]] for a in self.profile.agreements]
             index, kind = np.unique(np.concatenate(shown), axis=0).T
-            views, generator = (
-                self.inputs[:, :, None].repeat(1, 1, 1 + VIEWS, 1),
-                seeded(self.simulation.recipe.seed),
-            )
+            views = self.inputs[:, :, None].repeat(1, 1, 1 + VIEWS, 1)
+            generator = seeded(self.simulation.recipe.seed)
             for view in range(1, 1 + VIEWS):
-                features = self._embed(flip_and_turn(self.pixels[index, kind], generator))
+                features = _embedded(
+                    self.backbone, flip_and_turn(self.pixels[index, kind], generator)
+                )
                 views[index, kind, view] = (features - self._centre) / self._spread
             self._views = views
         return self._views
 
-
+# %% ../../nbs/6_paper/03_experiment.ipynb #21c70568
 _stage = lru_cache(1)(Stage)  # one simulation's fine-tunes run in a row, and share its pictures
 
 
@@ -173,7 +179,7 @@ def _any_view(views: Tensor, generator: torch.Generator) -> Tensor:
     view = torch.randint(1 + VIEWS, (len(views),), generator=generator)
     return views[torch.arange(len(views), device=views.device), _sent(view, views.device)]
 
-# %% ../../nbs/6_paper/03_experiment.ipynb #93d9b9ff
+# %% ../../nbs/6_paper/03_experiment.ipynb #7d1a6c03
 def _native_bfloat16() -> bool:
     """Whether we train on a CPU that computes in bfloat16. Others imitate it, very slowly."""
     return best_device() == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -190,14 +196,15 @@ class _HalfPrecision(nn.Module):
         with torch.autocast("cpu", torch.bfloat16, enabled=self.training):
             return self.encoder(pixels).float()
 
-# %% ../../nbs/6_paper/03_experiment.ipynb #92fdfe0c
+# %% ../../nbs/6_paper/03_experiment.ipynb #41be6fc0
 @torch.no_grad()
 def _rescale(resnet: nn.Module) -> None:
     """Bring each convolution to He's scale, and its batch norm with it, so no output changes."""
     convolutions = [m for m in resnet.modules() if isinstance(m, nn.Conv2d)]
     norms = [m for m in resnet.modules() if isinstance(m, nn.BatchNorm2d)]
     for convolution, norm in zip(convolutions, norms, strict=True):
-        weight, mean, variance = convolution.weight, norm.running_mean, norm.running_var
+        weight = convolution.weight
+        mean, variance = norm.running_mean, norm.running_var
         assert mean is not None and variance is not None
         factor = float(2 / weight[0].numel() / weight.square().mean()) ** 0.5
         weight *= factor
@@ -205,7 +212,7 @@ def _rescale(resnet: nn.Module) -> None:
         variance *= factor**2
         norm.eps *= factor**2
 
-# %% ../../nbs/6_paper/03_experiment.ipynb #3f3c3da6
+# %% ../../nbs/6_paper/03_experiment.ipynb #cf9f7b97
 def _untrained(stage: Stage, count: int, generator: torch.Generator) -> _Model:
     """A model whose representation is the pretrained one."""
     example = stage.inputs[:2, 0]
@@ -220,7 +227,7 @@ def _untrained(stage: Stage, count: int, generator: torch.Generator) -> _Model:
         encoder = _HalfPrecision(encoder)
     return Network(encoder, example, 2)
 
-# %% ../../nbs/6_paper/03_experiment.ipynb #07524049
+# %% ../../nbs/6_paper/03_experiment.ipynb #0b83e294
 _CHECKPOINT_SECONDS = 60  # on a GPU, saving a ResNet-50 can take longer than an epoch
 
 
@@ -236,7 +243,7 @@ def _train(
     augmented = candidates[0].family == "Rand-Aug"
     views = stage.views() if augmented and profile.hidden else None
     rows = stage.rows(TRAIN, candidates[0].agreement, views)
-    augment = (_any_view if profile.hidden else flip_and_turn) if augmented else None
+    augment = _any_view if profile.hidden else flip_and_turn
     # The trainer averages the loss. To Adam, summing it is the same as dividing alpha.
     terms = profile.schedule.batch_size if profile.summed else 1
     objectives = [replace(c.objective, alpha=c.objective.alpha / terms) for c in candidates]
@@ -247,45 +254,50 @@ def _train(
         objectives,
         profile.schedule,
         generator,
-        augment=augment,
+        augment=augment if augmented else None,
         checkpoint=saved,
         checkpoint_seconds=_CHECKPOINT_SECONDS,
     )
 
-# %% ../../nbs/6_paper/03_experiment.ipynb #ad4873d9
+# %% ../../nbs/6_paper/03_experiment.ipynb #21da5730
 def _variances(outputs: Outputs) -> list[float]:
     """The total variance of each candidate's representation."""
     return outputs.representation.double().var(1).sum(1).tolist()
 
 
+def _test_aurocs(stage: Stage, model: _Model) -> Iterator[dict[str, float]]:
+    """Each candidate's AUROC at every shift."""
+    test = np.flatnonzero(stage.simulation.split == TEST)
+    y = torch.tensor(stage.simulation.y[test])
+    shown = {shift: stage.simulation.aux(shift)[test] for shift in TEST_SHIFTS}
+    outputs = run_model(model, stage.inputs[test].flatten(0, 1), keep_representation=False)
+    logits = outputs.logits.unflatten(1, (-1, 2))  # (candidates, objects, kinds, classes)
+    each = np.arange(len(test))
+    for scores in logits - logits.flip(-1):
+        yield {f"auroc_{shift}": auroc(scores[each, aux], y) for shift, aux in shown.items()}
+
+# %% ../../nbs/6_paper/03_experiment.ipynb #756d1801
 def _measured(stage: Stage, model: _Model, candidates: list[Candidate]) -> Iterator[dict[str, Any]]:
-    simulation, objectives = stage.simulation, [c.objective for c in candidates]
+    objectives = [c.objective for c in candidates]
+    seed = stage.simulation.recipe.seed
     held_out = stage.rows(VALIDATION, candidates[0].agreement)
     outputs = run_model(model, held_out.x)
     tables = {
-        name: validate(
-            outputs, held_out, objectives, name == "weighted", seeded(simulation.recipe.seed)
-        )
+        name: validate(outputs, held_out, objectives, name == "weighted", seeded(seed))
         for name in ("weighted", "unweighted")
     }
-    test = np.flatnonzero(simulation.split == TEST)
-    logits = run_model(model, stage.inputs[test].flatten(0, 1), False).logits.unflatten(1, (-1, 2))
-    scores, y = logits - logits.flip(-1), torch.tensor(simulation.y[test])
-    shown = {shift: simulation.aux(shift)[test] for shift in TEST_SHIFTS}
-    for k, variance in enumerate(_variances(outputs)):
+    variances = _variances(outputs)
+    for k, aurocs in enumerate(_test_aurocs(stage, model)):
         record = {
-            f"{name}_{c}": float(t[c][k])
-            for name, t in tables.items()
-            for c in ("loss", "mmd", "pvalue")
+            f"{name}_{column}": float(table[column][k])
+            for name, table in tables.items()
+            for column in ("loss", "mmd", "pvalue")
         }
-        record |= {
-            f"auroc_{s}": auroc(scores[k, np.arange(len(test)), aux], y) for s, aux in shown.items()
-        }
-        record["variance"] = variance
+        record |= aurocs | {"variance": variances[k]}
         diverged = not np.isfinite(record["weighted_loss"])
         yield {"failure": "diverged: the loss is not finite" if diverged else None, **record}
 
-# %% ../../nbs/6_paper/03_experiment.ipynb #e60e5981
+# %% ../../nbs/6_paper/03_experiment.ipynb #aa1107eb
 @dataclass(frozen=True)
 class Experiment:
     """A job: some candidates of one simulation."""
@@ -326,7 +338,8 @@ class Experiment:
             for _, same_data in groupby(
                 self.candidates, lambda c: (c.agreement, c.family == "Rand-Aug")
             ):
-                candidates, generator = list(same_data), seeded(self.seed)
+                candidates = list(same_data)
+                generator = seeded(self.seed)
                 model = _untrained(stage, len(candidates), generator)
                 held_out = stage.rows(VALIDATION, candidates[0].agreement)
                 start = {"initial_variance": _variances(run_model(model, held_out.x))[0]}

@@ -15,7 +15,7 @@ from ..method.loss import Objective
 from ..method.selection import standard_rule, two_step_rule
 from ..method.trainer import Schedule
 
-# %% ../../nbs/6_paper/02_protocol.ipynb #b0a14f37
+# %% ../../nbs/6_paper/02_protocol.ipynb #3c4dad5c
 @dataclass(frozen=True)
 class PaperMethod:
     """Which candidates a method chooses among, and how."""
@@ -36,7 +36,7 @@ METHODS = {
     "Rand-Aug-S": PaperMethod("Rand-Aug", two_step=False, weighted_validation=False),
 }
 
-# %% ../../nbs/6_paper/02_protocol.ipynb #94947639
+# %% ../../nbs/6_paper/02_protocol.ipynb #c6028a9c
 @dataclass(frozen=True)
 class Grid:
     """The values that a family of candidates runs through."""
@@ -50,7 +50,7 @@ class Grid:
 PAPER_GRID = Grid("paper", (1e3, 1e5, 1e7), (1e1, 1e2, 1e3))
 SCALED_GRID = Grid("scaled", (1.0, 10.0, 100.0), (3.0, 10.0), l2s=())
 
-
+# %% ../../nbs/6_paper/02_protocol.ipynb #beb07f4d
 @dataclass(frozen=True)
 class Candidate:
     """One model to train, on data whose shortcut has this `agreement`."""
@@ -60,7 +60,7 @@ class Candidate:
     grid: str
     objective: Objective
 
-# %% ../../nbs/6_paper/02_protocol.ipynb #33f96ca8
+# %% ../../nbs/6_paper/02_protocol.ipynb #579be92b
 @dataclass(frozen=True)
 class Profile:
     """How much of the protocol to run, and on what."""
@@ -88,7 +88,8 @@ class Profile:
                 continue
             if family.endswith("MMD"):
                 objectives = [
-                    Objective(weighted, 0.0, a, s) for a, s in product(grid.alphas, grid.sigmas)
+                    Objective(weighted, alpha=alpha, sigma=sigma)
+                    for alpha, sigma in product(grid.alphas, grid.sigmas)
                 ]
             else:
                 objectives = [Objective(weighted, l2) for l2 in grid.l2s]
@@ -97,12 +98,32 @@ class Profile:
             ]
         return found
 
-# %% ../../nbs/6_paper/02_protocol.ipynb #c6a8685c
-_CPU = Profile("cpu", "resnet18.a1_in1k", 64, 64, Schedule(epochs=20), 20, first_seed=4)
+# %% ../../nbs/6_paper/02_protocol.ipynb #0393e767
+_FIRST_FRESH_SEED = 4
+_CPU = Profile(
+    "cpu",
+    "resnet18.a1_in1k",
+    size=64,
+    hidden=64,
+    schedule=Schedule(epochs=20),
+    simulations=20,
+    first_seed=_FIRST_FRESH_SEED,
+)
 _PAPER = Profile(
-    "paper", "resnet50.a1_in1k", 128, 0, Schedule(), 20, first_seed=4, summed=True, rescaled=True
+    "paper",
+    "resnet50.a1_in1k",
+    size=128,
+    hidden=0,
+    schedule=Schedule(),
+    simulations=20,
+    first_seed=_FIRST_FRESH_SEED,
+    summed=True,
+    rescaled=True,
 )
 _GPU = replace(_PAPER, name="gpu", schedule=Schedule(epochs=15, anneal=True), simulations=3)
+_SMOKE = Profile("smoke", None, size=8, hidden=16, schedule=Schedule(3, 128, 1e-2), simulations=2)
+
+# %% ../../nbs/6_paper/02_protocol.ipynb #e66560b2
 PROFILES = {
     "paper": _PAPER,
     "gpu": _GPU,
@@ -117,17 +138,18 @@ PROFILES = {
         agreements=(0.9,),
     ),
     "cpu": _CPU,
-    "smoke": Profile("smoke", None, 8, 16, Schedule(3, 128, 1e-2), 2),
+    "smoke": _SMOKE,
 }
 
-# %% ../../nbs/6_paper/02_protocol.ipynb #8b3ca25c
+# %% ../../nbs/6_paper/02_protocol.ipynb #b75296e7
 _COLLAPSED = 0.05  # unpenalised models keep about half of their variance, or more
 
 
 def _collapsed(candidates: pd.DataFrame) -> pd.Series:
     """Whether each representation lost nearly all its variance. Unknown in a sweep of format 1."""
-    after, before = candidates.reindex(columns=["variance", "initial_variance"]).T.to_numpy(float)
-    return pd.Series(after < _COLLAPSED * before, candidates.index, "boolean").mask(pd.isna(after))
+    variances = candidates.reindex(columns=["variance", "initial_variance"]).astype(float)
+    collapsed = variances["variance"] < _COLLAPSED * variances["initial_variance"]
+    return collapsed.astype("boolean").mask(variances["variance"].isna())
 
 
 def choose(candidates: pd.DataFrame) -> pd.DataFrame:

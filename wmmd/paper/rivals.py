@@ -20,14 +20,10 @@ from torch import Tensor, nn
 
 from ..method.weights import Rows, seeded
 
-# %% ../../nbs/6_paper/06_rivals.ipynb #73515ab6
+# %% ../../nbs/6_paper/06_rivals.ipynb #8040c021
 def _standardised(rows: Rows, x: Tensor) -> tuple[np.ndarray, np.ndarray]:
     scaler = StandardScaler().fit(rows.x.numpy())
     return scaler.transform(rows.x.numpy()), scaler.transform(x.numpy())
-
-
-def _even(rows: Rows) -> np.ndarray:
-    return (rows.even_weights / rows.even_weights.mean()).numpy()
 
 
 def _tuned_logistic(seed: int) -> LogisticRegressionCV:
@@ -39,9 +35,16 @@ def _logistic(rows: Rows, x: Tensor, seed: int) -> np.ndarray:
     training, test = _standardised(rows, x)
     return _tuned_logistic(seed).fit(training, rows.y.numpy()).predict_proba(test)
 
+# %% ../../nbs/6_paper/06_rivals.ipynb #c0da2d21
+_COLUMNS_A_TREE = 200  # of a wide input, for speed
+
+
+def _even(rows: Rows) -> np.ndarray:
+    return (rows.even_weights / rows.even_weights.mean()).numpy()
+
 
 def _trees(seed: int, width: int) -> LGBMClassifier:
-    share = min(1, 200 / width)
+    share = min(1, _COLUMNS_A_TREE / width)
     return LGBMClassifier(colsample_bytree=share, random_state=seed, n_jobs=1, verbose=-1)
 
 
@@ -59,7 +62,7 @@ def _leace(rows: Rows, x: Tensor, seed: int) -> np.ndarray:
     model = _tuned_logistic(seed).fit(erase(training).numpy(), rows.y.numpy(), _even(rows))
     return model.predict_proba(erase(test).numpy())
 
-# %% ../../nbs/6_paper/06_rivals.ipynb #c3b2c6e7
+# %% ../../nbs/6_paper/06_rivals.ipynb #bd182ace
 def _fairlearn(base: Callable[[int, int], Any], rows: Rows, x: Tensor, seed: int) -> np.ndarray:
     from fairlearn.reductions import EqualizedOdds, ExponentiatedGradient
 
@@ -72,7 +75,7 @@ def _fairlearn(base: Callable[[int, int], Any], rows: Rows, x: Tensor, seed: int
         probabilities[:, copy.classes_] += share * copy.predict_proba(test)
     return probabilities
 
-
+# %% ../../nbs/6_paper/06_rivals.ipynb #3b34b6f6
 _Rival = Callable[[Rows, Tensor, int], np.ndarray]
 _ANYWHERE: dict[str, _Rival] = {"weighted trees": _weighted_trees, "LEACE": _leace}
 _ON_TABLES: dict[str, _Rival] = {

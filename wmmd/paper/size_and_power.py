@@ -21,8 +21,9 @@ from ..method.invariance import permutation_test
 from ..method.selection import LEVEL
 from ..method.weights import Rows, seeded
 
-# %% ../../nbs/6_paper/12_size_and_power.ipynb #3caf92a4
-_PLANTED = 50
+# %% ../../nbs/6_paper/12_size_and_power.ipynb #138d17d0
+_PLANTED = 50  # patients
+_MOVING = 0.2  # the share of visits at which a label or a site may change, where they do
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class _Design:
             visits[site == self.sites - 1] = 1
         patient = np.repeat(np.arange(len(y)), visits)
         y, site = y[patient], site[patient]
-        moves = rng.random(len(y)) < 0.2
+        moves = rng.random(len(y)) < _MOVING
         if self.twist == "labels change":
             y = np.where(moves, rng.permutation(y), y)
         if self.twist == "patients move":
@@ -64,21 +65,18 @@ class _Design:
         )
         return rows, torch.tensor(patient) if self.visits > 1 else None
 
-
+# %% ../../nbs/6_paper/12_size_and_power.ipynb #09b5763b
+_LABELS = (2, False), (2, True), (10, False)  # classes, and whether the last is rare
+_TWISTS = "labels change", "patients move", "one visit at the smallest site"
 _DESIGNS = [
     *(
         _Design(sites, classes, rare, visits)
-        for (classes, rare), sites, visits in product(
-            [(2, False), (2, True), (10, False)], (2, 5, 30), (1, 10)
-        )
+        for (classes, rare), sites, visits in product(_LABELS, (2, 5, 30), (1, 10))
     ),
-    *(
-        _Design(5, visits=10, twist=twist)
-        for twist in ("labels change", "patients move", "one visit at the smallest site")
-    ),
+    *(_Design(5, visits=10, twist=twist) for twist in _TWISTS),
 ]
 
-# %% ../../nbs/6_paper/12_size_and_power.ipynb #d44d2999
+
 def _verdicts(designs: Sequence[_Design] = _DESIGNS, runs: int = 100) -> pd.DataFrame:
     """For each design, the share of runs with each outcome, with no leak and with one of 1 sd.
 
@@ -86,7 +84,8 @@ def _verdicts(designs: Sequence[_Design] = _DESIGNS, runs: int = 100) -> pd.Data
     """
     records = []
     for number, design in enumerate(designs):
-        rng, record = np.random.default_rng(number), asdict(design) | {"runs": runs}
+        rng = np.random.default_rng(number)
+        record = asdict(design) | {"runs": runs}
         clean = [_findings(*design.draw(0, rng), _TOLERANCE, run) for run in range(runs)]
         leaky = [_findings(*design.draw(1, rng), _TOLERANCE, run) for run in range(runs // 2)]
         record["test_rejects"] = np.mean(
@@ -98,7 +97,10 @@ def _verdicts(designs: Sequence[_Design] = _DESIGNS, runs: int = 100) -> pd.Data
         records.append(record)
     return pd.DataFrame(records)
 
-# %% ../../nbs/6_paper/12_size_and_power.ipynb #90856d1e
+# %% ../../nbs/6_paper/12_size_and_power.ipynb #2cf66344
+_MOST_FOR_HYPPO = 1000  # rows: its time grows with their square
+
+
 def _two_sites(rows_a_cell: int, shift: float, spread: float, rng: np.random.Generator) -> Rows:
     y, site = np.divmod(np.arange(4 * rows_a_cell) % 4, 2)
     score = rng.normal(2 * y + shift * site, np.where(site, spread, 1))
@@ -114,16 +116,19 @@ def _hyppo(rows: Rows) -> float:
 
 def _power(runs: int = 400) -> pd.DataFrame:
     """The share of runs in which each test rejects, and in which the audit gives each verdict."""
-    records, rng = [], np.random.default_rng(0)
-    cases = [(100, shift, 1.0) for shift in (0, 0.1, 0.2, 0.3, 0.4, 0.5)]
-    for case, run in product([*cases, (100, 0, 1.4), (2000, 0, 1.0)], range(runs)):
-        rows = _two_sites(*case, rng)
+    rng = np.random.default_rng(0)
+    shifted = [(100, shift, 1.0) for shift in (0, 0.1, 0.2, 0.3, 0.4, 0.5)]
+    wider = 100, 0, 1.4
+    large_and_clean = 2000, 0, 1.0
+    records = []
+    for (size, shift, spread), run in product([*shifted, wider, large_and_clean], range(runs)):
+        rows = _two_sites(size, shift, spread, rng)
         found = _findings(rows, None, _TOLERANCE, run)
         assert found.test is not None
-        record = dict(zip(("rows_a_cell", "shift", "spread"), case, strict=True))
+        record = {"rows_a_cell": size, "shift": shift, "spread": spread}
         record |= {verdict: found.verdict == verdict for verdict in ("leaks", "clear")}
         record["every_cell"] = found.test.pvalue <= LEVEL
-        if len(rows) <= 1000:  # hyppo's time grows with the square of the rows
+        if len(rows) <= _MOST_FOR_HYPPO:
             record["one_mmd"] = permutation_test(rows, seeded(run)).pvalue <= LEVEL
             record["hyppo"] = _hyppo(rows) <= LEVEL
         records.append(record)

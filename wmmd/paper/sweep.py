@@ -23,7 +23,7 @@ from ..jobs import identity, run_jobs, stored_result, unfinished
 from .experiment import VIEWS, Experiment, Material
 from .protocol import Profile
 
-# %% ../../nbs/6_paper/04_sweep.ipynb #185420c3
+# %% ../../nbs/6_paper/04_sweep.ipynb #d9709968
 def plan(profile: Profile, material: Material) -> list[Experiment]:
     """The profile's jobs, simulation by simulation."""
     weights = load_backbone(profile.backbone, profile.size).fingerprint if profile.backbone else ""
@@ -33,26 +33,40 @@ def plan(profile: Profile, material: Material) -> list[Experiment]:
     settings = product(seeds, profile.backgrounds, shares)
     return [Experiment(profile, material, weights, b, seed, share) for seed, b, share in settings]
 
-# %% ../../nbs/6_paper/04_sweep.ipynb #f651bf61
+# %% ../../nbs/6_paper/04_sweep.ipynb #a814af79
+_TRAINING_SHARE = 0.6  # of the objects
+_VIEWED = 0.85  # pictures for each object that training shows at some agreement, and so augments
+_PASSES_A_STEP = 3  # a backward pass costs about two forward ones
+_HEAD_SECONDS = 1e-3  # one step of a small head
+
+
+def _seconds_a_picture(profile: Profile) -> float:
+    """One forward pass of the backbone, on one core or on the GPU."""
+    if not profile.backbone:
+        return 0.0
+    backbone = load_backbone(profile.backbone, profile.size, best_device())
+    batch = torch.zeros(profile.schedule.batch_size, 3, profile.size, profile.size)
+    backbone.embed(batch)  # warm up
+    start = time.perf_counter()
+    backbone.embed(batch)
+    cores = torch.get_num_threads() if best_device() == "cpu" else 1
+    return (time.perf_counter() - start) / len(batch) * cores
+
+# %% ../../nbs/6_paper/04_sweep.ipynb #d6253dc9
 def expected_cost(job: Experiment, count: int, workers: int) -> str:
     """A sentence on what `count` jobs like this one will take."""
-    profile, schedule = job.profile, job.profile.schedule
-    objects, per_picture = len(job.material.sources("noisy")[0]), 0.0
-    if profile.backbone:
-        backbone = load_backbone(profile.backbone, profile.size, best_device())
-        batch = torch.zeros(schedule.batch_size, 3, profile.size, profile.size)
-        for _ in ("warm up", "measure"):
-            start = time.perf_counter()
-            backbone.embed(batch)
-        cores = torch.get_num_threads() if best_device() == "cpu" else 1
-        per_picture = (time.perf_counter() - start) / len(batch) * cores
+    schedule = job.profile.schedule
+    objects, _ = job.material.sources("noisy")
+    per_picture = _seconds_a_picture(job.profile)
+    training = _TRAINING_SHARE * len(objects)
     steps = schedule.epochs * (
-        schedule.steps_per_epoch or math.ceil(0.6 * objects / schedule.batch_size)
+        schedule.steps_per_epoch or math.ceil(training / schedule.batch_size)
     )
-    if profile.hidden:
-        seconds = objects * (2 + 0.85 * VIEWS) * per_picture + 1e-3 * steps * len(job.candidates)
+    if job.profile.hidden:
+        pictures = len(objects) * (2 + _VIEWED * VIEWS)  # each on both backgrounds, and the views
+        seconds = pictures * per_picture + _HEAD_SECONDS * steps * len(job.candidates)
     else:
-        seconds = (3 * steps * schedule.batch_size + 0.6 * objects) * per_picture
+        seconds = (_PASSES_A_STEP * steps * schedule.batch_size + training) * per_picture
     hours = count * seconds / workers / 3600
     duration = f"{hours:,.0f} hours" if hours >= 2 else f"{math.ceil(60 * hours)} min"
     return (
@@ -60,8 +74,9 @@ def expected_cost(job: Experiment, count: int, workers: int) -> str:
         f" roughly {duration} with {workers} worker(s) like this machine's {best_device()}"
     )
 
-# %% ../../nbs/6_paper/04_sweep.ipynb #ec6c4ea5
-_KIND, _VERSION = "wmmd-sweep", 2
+# %% ../../nbs/6_paper/04_sweep.ipynb #89631501
+_KIND = "wmmd-sweep"
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -93,7 +108,7 @@ class Sweep:
         fields = (about[name] for name in ("profile", "model", "data", "expected"))
         return cls(pd.read_csv(folder / "candidates.csv"), *fields)
 
-# %% ../../nbs/6_paper/04_sweep.ipynb #8fd974e7
+# %% ../../nbs/6_paper/04_sweep.ipynb #c4a914cd
 def _keep_other_sweep(folder: Path, sweep: Sweep) -> None:
     try:
         old = Sweep.load(folder)
@@ -114,18 +129,17 @@ def _described(profile: Profile) -> str:
     """What a caption says of the model."""
     schedule = profile.schedule
     steps = f" of {schedule.steps_per_epoch} steps" if schedule.steps_per_epoch else ""
+    frozen = f"frozen under {profile.hidden} residual units and batch norm"
     parts = [
         f"{profile.backbone or 'raw pixels'} at {profile.size} px",
-        f"frozen under {profile.hidden} residual units and batch norm"
-        if profile.hidden
-        else "fine-tuned",
-        *(["rescaled"] if profile.rescaled else []),
-        *(["summed loss"] if profile.summed else []),
+        frozen if profile.hidden else "fine-tuned",
+        "rescaled" if profile.rescaled else "",
+        "summed loss" if profile.summed else "",
         f"{schedule.epochs} epochs{steps}",
     ]
-    return ", ".join(parts)
+    return ", ".join(filter(None, parts))
 
-# %% ../../nbs/6_paper/04_sweep.ipynb #1775609f
+# %% ../../nbs/6_paper/04_sweep.ipynb #5db0c313
 def reproduce(
     profile: Profile,
     material: Material,
@@ -147,13 +161,8 @@ def reproduce(
             figures = result.records or [{"failure": result.failure}] * len(job.candidates)
             records += [labels | found for labels, found in zip(job.labels(), figures, strict=True)]
     table = pd.DataFrame(records) if records else pd.DataFrame(columns=["failure"])
-    sweep = Sweep(
-        table,
-        profile.name,
-        _described(profile),
-        material.description,
-        sum(len(j.candidates) for j in jobs),
-    )
+    expected = sum(len(job.candidates) for job in jobs)
+    sweep = Sweep(table, profile.name, _described(profile), material.description, expected)
     _keep_other_sweep(folder, sweep)
     sweep.save(folder)
     return sweep

@@ -25,7 +25,7 @@ from ..method.weights import Rows, deal, labelled, seeded
 from .experiment import Material, Stage, gather
 from .protocol import PROFILES
 
-# %% ../../nbs/6_paper/08_tasks.ipynb #ed7d5bc0
+# %% ../../nbs/6_paper/08_tasks.ipynb #34d24092
 _Splits = tuple[Rows, Rows, Rows]  # training, validation and test
 _Source: TypeAlias = _Splits | Rows | pd.DataFrame | Material | None
 _NEEDS = {
@@ -40,6 +40,18 @@ _NEEDS = {
 }
 
 
+def _waterbirds(folder: Path, task: str, progress: bool) -> _Splits:
+    table = pd.read_csv(folder / "waterbirds" / "metadata.csv")
+    if task.endswith("dinov2"):
+        x = torch.from_numpy(np.load(folder / "waterbirds-dinov2.npy", allow_pickle=False)).float()
+    else:
+        files = [folder / "waterbirds" / name for name in table["img_filename"]]
+        x = _Images("resnet50.a1_in1k", progress=progress)(files)
+    rows = Rows(x, torch.tensor(table["y"]), torch.tensor(table["place"]))
+    split = torch.tensor(table["split"])
+    return rows[split == TRAIN], rows[split == VALIDATION], rows[split == TEST]
+
+# %% ../../nbs/6_paper/08_tasks.ipynb #f6d6a330
 def _source(task: str, folder: Path, progress: bool) -> _Source:
     if (needs := _NEEDS[task]) is None:
         return None
@@ -49,37 +61,29 @@ def _source(task: str, folder: Path, progress: bool) -> _Source:
         return _waterbirds(folder, task, progress)
     table = pd.read_csv(folder / needs)
     if task == "reviews":
-        table = table[table["site"].isin(sorted(table["site"].unique())[:2])]
+        two_sites = sorted(table["site"].unique())[:2]
+        table = table[table["site"].isin(two_sites)]
         x = _Texts(DEFAULT_ENCODER, progress=progress)(table["text"].tolist())
-        return labelled(x, table["sentiment"], table["site"])[0]
+        rows, _, _ = labelled(x, table["sentiment"], table["site"])
+        return rows
     if task == "adult":
         return table.drop(columns="fnlwgt").rename(columns={"income": "y", "sex": "aux"})
     table["chol"] = table["chol"].mask(table["chol"] == 0)
     return table.drop(columns="id").rename(columns={"disease": "y", "hospital": "aux"})
 
-
-def _waterbirds(folder: Path, task: str, progress: bool) -> _Splits:
-    table = pd.read_csv(folder / "waterbirds" / "metadata.csv")
-    if task.endswith("dinov2"):
-        x = torch.from_numpy(np.load(folder / "waterbirds-dinov2.npy", allow_pickle=False)).float()
-    else:
-        files = [folder / "waterbirds" / name for name in table["img_filename"]]
-        x = _Images("resnet50.a1_in1k", progress=progress)(files)
-    rows = Rows(x, *torch.tensor(table[["y", "place"]].to_numpy()).T)
-    split = torch.tensor(table["split"])
-    return rows[split == TRAIN], rows[split == VALIDATION], rows[split == TEST]
-
-# %% ../../nbs/6_paper/08_tasks.ipynb #125bcea6
+# %% ../../nbs/6_paper/08_tasks.ipynb #d409f433
 def _generated(simulation: Simulation, features: torch.Tensor, agreement: float) -> _Splits:
     """From features shaped (objects, kinds, d)."""
-    (n, kinds, _), split = features.shape, torch.tensor(simulation.split)
-    y, aux = torch.tensor(simulation.y), torch.tensor(simulation.aux(agreement))
+    n, kinds, _ = features.shape
+    split = torch.tensor(simulation.split)
+    y = torch.tensor(simulation.y)
+    aux = torch.tensor(simulation.aux(agreement))
     every = Rows(
         features.flatten(0, 1),
         y.repeat_interleave(kinds),
         torch.arange(kinds).repeat(n),
-        kinds,
-        kinds,
+        classes=kinds,
+        groups=kinds,
     )
     shown = every[torch.arange(n) * kinds + aux]
     return (
@@ -88,19 +92,35 @@ def _generated(simulation: Simulation, features: torch.Tensor, agreement: float)
         every[split.repeat_interleave(kinds) == TEST],
     )
 
-# %% ../../nbs/6_paper/08_tasks.ipynb #c027e595
+# %% ../../nbs/6_paper/08_tasks.ipynb #9ed2cfe1
+_Problems = Iterator[
+    tuple[str, _Splits]
+]  # each split of a task, with the name that it is reported under
+_LINKED = 0.9  # the paper's agreement
+_DIGITS_LINKED = 0.95  # the demo's
+_UNLINKED = 0.5
+
+
+def _picture_problems(task: str, material: Material | None, seed: int) -> _Problems:
+    if material:
+        stage = Stage(PROFILES["cpu"], material, "clean", seed)
+        simulation = stage.simulation
+        features = stage.inputs.cpu()
+    else:
+        simulation = Simulation(*digit_sources(3 if task == "digits-3x3" else 2), Recipe(seed))
+        features = simulation.pixels(16).flatten(2).float()
+    yield task, _generated(simulation, features, _DIGITS_LINKED if task == "digits" else _LINKED)
+    if simulation.kinds == 2:
+        yield f"{task}, no shortcut", _generated(simulation, features, _UNLINKED)
+
+# %% ../../nbs/6_paper/08_tasks.ipynb #3c2f1e6a
+_TEST_FOLDS = 3  # one of them is for the test
+_VALIDATION_FOLDS = 4  # of the rest, as in the paper's authors' code
+
+
 def _with_validation(training: Rows, test: Rows, generator: torch.Generator) -> _Splits:
-    held = deal(training.cell, 4, generator) == 0
+    held = deal(training.cell, _VALIDATION_FOLDS, generator) == 0
     return training[~held], training[held], test
-
-
-def _tabulated(table: pd.DataFrame, training: Rows, test: Rows) -> tuple[Rows, Rows]:
-    """Rows whose `x` were positions in `table`, with its features in their place."""
-    inputs = table.drop(columns=["y", "aux"])
-    featuriser = _Table.learn(inputs.iloc[training.x.numpy()])
-    features = featuriser(featuriser.read(inputs))
-    training = labelled(features[training.x], training.y, training.aux)[0]
-    return training, replace(test, x=features[test.x])
 
 
 def _linked(rows: Rows, agreement: float, generator: torch.Generator) -> Rows:
@@ -111,40 +131,44 @@ def _linked(rows: Rows, agreement: float, generator: torch.Generator) -> Rows:
     kept = (~agree).nonzero()[:, 0][others.thinned(each, generator)]
     return rows[torch.cat([agree.nonzero()[:, 0], kept])]
 
-# %% ../../nbs/6_paper/08_tasks.ipynb #f08e5db8
-def _problems(task: str, source: _Source, seed: int) -> Iterator[tuple[str, _Splits]]:
+
+def _thinned_problems(task: str, rows: Rows, generator: torch.Generator) -> _Problems:
+    tested = deal(rows.cell, _TEST_FOLDS, generator) == 0
+    for name, agreement in ((task, _LINKED), (f"{task}, no shortcut", _UNLINKED)):
+        training = _linked(rows[~tested], agreement, generator)
+        yield name, _with_validation(training, rows[tested], generator)
+
+# %% ../../nbs/6_paper/08_tasks.ipynb #ff984d70
+def _tabulated(table: pd.DataFrame, training: Rows, test: Rows) -> tuple[Rows, Rows]:
+    """Rows whose `x` were positions in `table`, with its features in their place."""
+    inputs = table.drop(columns=["y", "aux"])
+    featuriser = _Table.learn(inputs.iloc[training.x.numpy()])
+    features = featuriser(featuriser.read(inputs))
+    training, _, _ = labelled(features[training.x], training.y, training.aux)
+    return training, replace(test, x=features[test.x])
+
+
+def _table_problems(task: str, table: pd.DataFrame, generator: torch.Generator) -> _Problems:
+    rows, _, _ = labelled(torch.arange(len(table)), table["y"], table["aux"])
+    if task == "heart":
+        for _, known, unseen in _leaving_each_out(rows, None):
+            training, test = _tabulated(table, rows[known], rows[unseen])
+            yield task, _with_validation(training, test, generator)
+        return
+    tested = deal(rows.cell, _TEST_FOLDS, generator) == 0
+    shuffled = replace(rows, aux=rows.aux[torch.randperm(len(rows), generator=generator)])
+    for name, part in ((task, rows), (f"{task}, no shortcut", shuffled)):
+        training, test = _tabulated(table, part[~tested], part[tested])
+        yield name, _with_validation(training, test, generator)
+
+# %% ../../nbs/6_paper/08_tasks.ipynb #02bd60f2
+def _problems(task: str, source: _Source, seed: int) -> _Problems:
     """Each of the task's splits, with the name that it is reported under."""
-    generator, unneeded = seeded(seed), f"{task}, no shortcut"
     if isinstance(source, tuple):
         yield task, source
     elif isinstance(source, Rows):
-        tested = deal(source.cell, 3, generator) == 0
-        for name, agreement in ((task, 0.9), (unneeded, 0.5)):
-            training = _linked(source[~tested], agreement, generator)
-            yield name, _with_validation(training, source[tested], generator)
+        yield from _thinned_problems(task, source, seeded(seed))
     elif isinstance(source, pd.DataFrame):
-        rows = labelled(torch.arange(len(source)), source["y"], source["aux"])[0]
-        if task == "heart":
-            for _, known, unseen in _leaving_each_out(rows, None):
-                yield (
-                    task,
-                    _with_validation(*_tabulated(source, rows[known], rows[unseen]), generator),
-                )
-            return
-        tested = deal(rows.cell, 3, generator) == 0
-        shuffled = replace(rows, aux=rows.aux[torch.randperm(len(rows), generator=generator)])
-        for name, part in ((task, rows), (unneeded, shuffled)):
-            yield (
-                name,
-                _with_validation(*_tabulated(source, part[~tested], part[tested]), generator),
-            )
+        yield from _table_problems(task, source, seeded(seed))
     else:
-        if source:
-            stage = Stage(PROFILES["cpu"], source, "clean", seed)
-            simulation, features = stage.simulation, stage.inputs.cpu()
-        else:
-            simulation = Simulation(*digit_sources(3 if task == "digits-3x3" else 2), Recipe(seed))
-            features = simulation.pixels(16).flatten(2).float()
-        yield task, _generated(simulation, features, 0.95 if task == "digits" else 0.9)
-        if simulation.kinds == 2:
-            yield unneeded, _generated(simulation, features, 0.5)
+        yield from _picture_problems(task, source, seed)

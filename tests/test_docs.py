@@ -74,7 +74,10 @@ def write_scans(folder, table):
         scans.to_csv(folder / name, index=False)
     (folder / "DATA/waterbirds").mkdir(parents=True)
     scans.assign(
-        img_filename="../../" + scans["path"], y=y, place=aux, split=np.arange(len(scans)) % 3
+        img_filename="../../" + scans["path"],
+        y=y.numpy(),
+        place=aux.numpy(),
+        split=np.arange(len(scans)) % 3,
     ).to_csv(folder / "DATA/waterbirds/metadata.csv", index=False)
 
 

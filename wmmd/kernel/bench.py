@@ -25,7 +25,7 @@ from torch import Tensor
 
 from .mmd import mmd2
 
-# %% ../../nbs/3_kernel/13_bench.ipynb #d559d55b
+# %% ../../nbs/3_kernel/13_bench.ipynb #851a72c4
 _Loss = Callable[[Tensor], Tensor]
 _log = logging.getLogger("wmmd")
 
@@ -36,10 +36,16 @@ def _eager(x: Tensor, s: Tensor, sigma: float) -> Tensor:
     return s @ torch.exp(z @ z.T - half_norm[:, None] - half_norm) @ s
 
 
+def _compiled(s: Tensor, sigma: float) -> _Loss:
+    torch.compiler.reset()  # a new shape must not count towards the limit on recompiling
+    return partial(torch.compile(_eager, dynamic=False), s=s, sigma=sigma)
+
+# %% ../../nbs/3_kernel/13_bench.ipynb #4929dc68
 def _geomloss(s: Tensor, sigma: float) -> _Loss:
     from geomloss import SamplesLoss
 
-    loss, half = SamplesLoss("gaussian", blur=sigma, backend="tensorized"), len(s) // 2
+    loss = SamplesLoss("gaussian", blur=sigma, backend="tensorized")
+    half = len(s) // 2
     p, q = s[:half], -s[half:]
     return lambda x: 2 * loss(p, x[:half], q, x[half:])
 
@@ -54,11 +60,6 @@ def _keops(s: Tensor, sigma: float) -> _Loss:
     return loss
 
 
-def _compiled(s: Tensor, sigma: float) -> _Loss:
-    torch.compiler.reset()  # a new shape must not count towards the limit on recompiling
-    return partial(torch.compile(_eager, dynamic=False), s=s, sigma=sigma)
-
-
 def _torch_tiles(s: Tensor, sigma: float) -> _Loss:
     return partial(mmd2, groups=(s < 0).long(), weights=s.abs(), sigma=sigma, backend="torch")
 
@@ -71,7 +72,7 @@ _PEERS: dict[str, Callable[[Tensor, float], _Loss]] = {
     "wmmd, torch": _torch_tiles,
 }
 
-# %% ../../nbs/3_kernel/13_bench.ipynb #a6088c7d
+# %% ../../nbs/3_kernel/13_bench.ipynb #d2e9ab37
 def peak_megabytes(work: Callable[[], object], device: str) -> float:
     """How far memory rises during `work`, or NaN where the system can't tell."""
     if device != "cpu":
@@ -83,19 +84,23 @@ def peak_megabytes(work: Callable[[], object], device: str) -> float:
         cpu._kept_arena.cache_clear()
 
     def high_water_mark() -> float:
-        return (
-            int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024e-6
-        )
+        status = Path("/proc/self/status").read_text()
+        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", status)
+        return int(kilobytes) * 1024e-6
 
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5")  # Linux's code for resetting the mark
         start = high_water_mark()
         work()
         return high_water_mark() - start
     return math.nan
 
-# %% ../../nbs/3_kernel/13_bench.ipynb #4ff09aa5
+# %% ../../nbs/3_kernel/13_bench.ipynb #9f3b1621
+_TURN_SECONDS = 0.05  # long beside the clock's grain, and short beside the machine's drift
+_SLOW_SECONDS = 2  # one timing is enough to show a contender this slow
+
+
 def _seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
     wait = partial(torch.cuda.synchronize, device) if device != "cpu" else lambda: None
     wait()
@@ -107,15 +112,16 @@ def _seconds(work: Callable[[], object], device: str, calls: int = 1) -> float:
 
 
 def _in_turns(works: dict[str, Callable[[], object]], device: str, rounds: int) -> pd.Series:
-    """The median milliseconds of each, over rounds in which each runs for a twentieth of a second."""
+    """The median milliseconds of each, over rounds in which each has one turn."""
     times = {name: [_seconds(work, device)] for name, work in works.items()}
     for _ in range(rounds):
         for name, work in works.items():
-            if times[name][0] < 2:  # one timing is enough to show a contender this slow
-                times[name].append(_seconds(work, device, math.ceil(0.05 / times[name][-1])))
+            first, latest = times[name][0], times[name][-1]
+            if first < _SLOW_SECONDS:
+                times[name].append(_seconds(work, device, math.ceil(_TURN_SECONDS / latest)))
     return 1e3 * pd.Series({name: statistics.median(t[1:] or t) for name, t in times.items()})
 
-
+# %% ../../nbs/3_kernel/13_bench.ipynb #0c358931
 def _differentiate(loss: _Loss, x: Tensor) -> tuple[Tensor, Tensor]:
     value = loss(x)
     return value.detach(), torch.autograd.grad(value, x)[0]
@@ -139,18 +145,43 @@ def _problem(n: int, d: int, device: str) -> tuple[Tensor, Tensor, Tensor, Tenso
     s = _signed(groups, weights)
     return x.to(device).requires_grad_(), groups.to(device), weights.to(device), s.to(device)
 
-# %% ../../nbs/3_kernel/13_bench.ipynb #21628bfb
+# %% ../../nbs/3_kernel/13_bench.ipynb #6bf6941e
+_ORACLE_ROWS = 512  # at 16,384 columns, 67 MB of float64
+
+
 def _oracle(x: Tensor, s: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
     """The value and the gradient, for float64 signed weights that sum to zero."""
     z = x.detach().double() / sigma
-    half_norm, witness, pull = z.square().sum(1) / 2, [], []
-    for rows, own in zip(z.split(512), half_norm.split(512), strict=True):
+    half_norm = z.square().sum(1) / 2
+    witness, pull = [], []
+    for rows, own in zip(z.split(_ORACLE_ROWS), half_norm.split(_ORACLE_ROWS), strict=True):
         e = torch.expm1(rows @ z.T - own[:, None] - half_norm)
         witness.append(e @ s)
         pull.append((e + 1) @ (s[:, None] * z) - witness[-1][:, None] * rows)
     return s @ torch.cat(witness), 2 / sigma * s[:, None] * torch.cat(pull)
 
-# %% ../../nbs/3_kernel/13_bench.ipynb #5900c964
+# %% ../../nbs/3_kernel/13_bench.ipynb #9df6e7fd
+_SQUARE = 1024  # the side of a product that is large enough to run at full rate
+
+
+def _tabulate(rows: dict[str, dict], ms: pd.Series, n: int, d: int) -> pd.DataFrame:
+    """A row for each contender. Ours comes first, and also has the floors."""
+    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("name").reset_index()
+    table.insert(0, "shape", f"{n}×{d}")
+    table.insert(2, "ms", [ms[name] for name in rows])
+    table.insert(3, "times_ours", table["ms"] / ms["wmmd"])
+    table.loc[0, "autograd_ms"] = ms["autograd"]
+    if d > 1:  # the path for one feature does no matrix product
+        table.loc[0, "floor_ms"] = ms["sgemm"] * 3 * n * n * d / (2 * _SQUARE**3)
+        table["sgemm_share"] = table["floor_ms"] / table["ms"]
+    return table
+
+# %% ../../nbs/3_kernel/13_bench.ipynb #41442da5
+_WIDEST_SIGMA = 1000.0
+_MOST_ERROR = 1e-2  # beyond this, a contender is computing something else
+_KEOPS_FEATURES = 128  # it unrolls them, and beyond this is far slower than a matrix product
+
+# %% ../../nbs/3_kernel/13_bench.ipynb #8f409671
 def race(
     n: int, d: int, device: str = "cpu", peers: Sequence[str] = tuple(_PEERS), rounds: int = 7
 ) -> pd.DataFrame:
@@ -160,48 +191,37 @@ def race(
     def ours(s: Tensor, sigma: float) -> _Loss:
         return partial(mmd2, groups=groups, weights=weights, sigma=sigma)
 
-    sigmas = (1000.0, math.sqrt(d))
-    exact = [_oracle(x, _signed(groups, weights.double()), sigma) for sigma in sigmas]
+    sigmas = _WIDEST_SIGMA, math.sqrt(d)
+    wide_exact, exact = (_oracle(x, _signed(groups, weights.double()), sigma) for sigma in sigmas)
     works: dict[str, Callable[[], object]] = {}
     rows = {}
     for name, build in {"wmmd": ours, **{peer: _PEERS[peer] for peer in peers}}.items():
-        if name == "KeOps" and d > 128:
-            continue  # it unrolls the features, and is far slower than a matrix product here
+        if name == "KeOps" and d > _KEOPS_FEATURES:
+            continue
         try:
-            runs = [partial(_differentiate, build(s, sigma), x) for sigma in sigmas]
-            wide, error = (_error(run(), truth) for run, truth in zip(runs, exact, strict=True))
+            wide_run, run = (partial(_differentiate, build(s, sigma), x) for sigma in sigmas)
+            wide = _error(wide_run(), wide_exact)
+            error = _error(run(), exact)
         except Exception as failure:  # peers compile code, and fail in ways of their own
             if name == "wmmd":
                 raise
             _log.warning("%s is left out: %s", name, str(failure).partition("\n")[0])
             continue
-        if not error < 1e-2:
+        if not error < _MOST_ERROR:
             raise RuntimeError(f"{name} disagrees at {n}×{d}: its relative error is {error:.1e}")
-        works[name] = runs[1]
-        rows[name] = {
-            "peak_mb": peak_megabytes(runs[1], device),
-            "error": error,
-            "error_1000": wide,
-        }
+        works[name] = run
+        rows[name] = {"peak_mb": peak_megabytes(run, device), "error": error, "error_1000": wide}
 
-    square = torch.ones(1024, 1024, device=device)
+    square = torch.ones(_SQUARE, _SQUARE, device=device)
     works["sgemm"] = lambda: square @ square
     works["autograd"] = partial(_differentiate, lambda x: (2 * x).sum(), x)
-    ms = _in_turns(works, device, rounds)
-    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("name").reset_index()
-    table.insert(0, "shape", f"{n}×{d}")
-    table.insert(2, "ms", [ms[name] for name in rows])
-    table.insert(3, "times_ours", table["ms"] / table["ms"][0])
-    table.loc[0, "autograd_ms"] = ms["autograd"]
-    if d > 1:  # the path for one feature does no matrix product
-        table.loc[0, "floor_ms"] = ms["sgemm"] * 3 * n * n * d / (2 * 1024**3)
-        table["sgemm_share"] = table["floor_ms"] / table["ms"]
-    return table
+    return _tabulate(rows, _in_turns(works, device, rounds), n, d)
 
-# %% ../../nbs/3_kernel/13_bench.ipynb #7c3faf2c
+# %% ../../nbs/3_kernel/13_bench.ipynb #88e48e96
 def _hard_cases(n: int, d: int, device: str = "cpu", rounds: int = 7) -> pd.Series:
     x, groups, weights, _ = _problem(n, d, device)
-    x, generator = x.detach(), torch.Generator().manual_seed(1)
+    x = x.detach()
+    generator = torch.Generator().manual_seed(1)
     far = (torch.arange(n, device=device) == 0)[:, None]
     inputs = {
         "gaussian": x,
@@ -219,7 +239,7 @@ def _hard_cases(n: int, d: int, device: str = "cpu", rounds: int = 7) -> pd.Seri
     ms = _in_turns(works, device, rounds)
     return ms.drop("gaussian") / ms["gaussian"]
 
-# %% ../../nbs/3_kernel/13_bench.ipynb #562f5f1a
+# %% ../../nbs/3_kernel/13_bench.ipynb #896188e4
 SHAPES = {
     "cpu": [
         (64, 32),
@@ -241,7 +261,7 @@ def memory_at(n: int, d: int, device: str = "cpu") -> float:
     loss = partial(mmd2, groups=groups, weights=weights, sigma=math.sqrt(d))
     return peak_megabytes(partial(_differentiate, loss, x), device)
 
-# %% ../../nbs/3_kernel/13_bench.ipynb #d7c3898b
+# %% ../../nbs/3_kernel/13_bench.ipynb #3d34def5
 def plot_race(table: pd.DataFrame) -> Figure:
     """Each peer's time as a multiple of ours, and everyone's error at σ = 1000."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
@@ -250,11 +270,10 @@ def plot_race(table: pd.DataFrame) -> Figure:
     colours = ["#000000", "#E69F00", "#56B4E9", "#009E73", "#CC79A7", "#999999"]
     for name, colour, marker in zip(["wmmd", *_PEERS], colours, "o^sDvx", strict=True):
         rows = table[table["name"] == name]
-        for axes, column in ((speed, "times_ours"), (error, "error_1000")):
-            if len(rows):
-                axes.plot(
-                    rows[column], rows["shape"].map(shapes.index), marker, color=colour, label=name
-                )
+        if len(rows):
+            heights = rows["shape"].map(shapes.index)
+            speed.plot(rows["times_ours"], heights, marker, color=colour, label=name)
+            error.plot(rows["error_1000"], heights, marker, color=colour, label=name)
     speed.set(xscale="log", xlabel="time ÷ wmmd's time", ylabel="n × d")
     speed.set_yticks(range(len(shapes)), shapes)
     speed.invert_yaxis()

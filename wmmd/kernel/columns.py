@@ -9,13 +9,15 @@ __all__ = ['quadratic_forms']
 import torch
 from torch import Tensor
 
-# %% ../../nbs/3_kernel/11_weightings.ipynb #e9b91a90
+# %% ../../nbs/3_kernel/11_weightings.ipynb #15f4a150
 def quadratic_forms(x: Tensor, columns: Tensor, sigma: float, side: int = 512) -> Tensor:
     """sᵀ(K - 1)s for each column s of `columns`, shaped (n, m), holding one tile of K at a time."""
     z = (x.double() - x.double().mean(0)) / sigma
-    half_norm, forms = z.square().sum(1) / 2, columns.new_zeros(columns.shape[1])
+    half_norm = z.square().sum(1) / 2
+    forms = columns.new_zeros(columns.shape[1])
     for top in range(0, len(z), side):
-        i, witness = slice(top, top + side), torch.zeros_like(columns[top : top + side])
+        i = slice(top, top + side)
+        witness = torch.zeros_like(columns[i])
         for left in range(top, len(z), side):
             j = slice(left, left + side)
             tile = torch.addmm(half_norm[i, None] + half_norm[j], z[i], z[j].T, beta=-1)

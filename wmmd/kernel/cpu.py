@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cpu_pass']
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #820d6ee2
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #f2412896
 import math
 import sys
 import threading
@@ -18,13 +18,16 @@ import numpy as np
 import torch
 
 from .line import line_pass
+from .matmul import _CACHE_LINE
 from .simd import _announced, compiled, inlined, lanes, load, store, worker
 from wmmd.kernel.tiles import (
     _BY_DIFFERENCES,
+    _E_SUM,
     _GAVE_UP,
     _LARGEST_NORM,
     _MAY_GIVE_UP,
     _MEAN_NORM,
+    _MOST_SIDE,
     DEPTH,
     HALF_NORM,
     Job,
@@ -40,15 +43,20 @@ from wmmd.kernel.tiles import (
 )
 from .weigh import weigh
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #4615b63b
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #a711fc1a
 @worker
 def _play_round(job: Job, number: int, thread: int) -> None:
     """Do this thread's share of the tiles of one round."""
-    (n, d), tile, threads = job.x.shape, job.tiles[thread], len(job.tiles)
-    side, padded = len(tile), len(job.u)
-    blocks, dealt = -(-padded // side), 0
+    n, d = job.x.shape
+    threads = len(job.tiles)
+    tile = job.tiles[thread]
+    side = len(tile)
+    padded = len(job.u)
+    blocks = -(-padded // side)
+    dealt = 0
     for slot in range(2 * blocks):
-        i, mirror = slot % blocks, slot < blocks
+        mirror = slot < blocks  # once through for the tiles off the diagonal, then for those on it
+        i = slot % blocks
         j = (number - i) % blocks
         if not (i < j if mirror else i == j):
             continue
@@ -69,11 +77,12 @@ def _play_round(job: Job, number: int, thread: int) -> None:
             for panel in range(len(job.pull)):
                 pull(job, tile, top, left, panel, job.pull[panel], True)
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #11689c36
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #25865ca2
 @worker
 def _pack_shared_tile(job: Job, first: int, last: int, thread: int) -> None:
     """Make this thread's Gram matrix, from the panels `first` up to `last`."""
-    width, tile = job.by_feature.shape[2], job.tiles[thread]
+    _, _, width = job.by_feature.shape
+    tile = job.tiles[thread]
     at = first * width
     for panel in range(first, last, DEPTH // width):
         stop = min(panel + DEPTH // width, last)
@@ -82,11 +91,13 @@ def _pack_shared_tile(job: Job, first: int, last: int, thread: int) -> None:
         gram(job, tile, 0, 0, at, at + features, panel > first)
     reflect(tile, len(job.u))
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #3f696ee1
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #67dfb5eb
 @worker
 def _weigh_shared_tile(job: Job, thread: int) -> None:
     """Add up the threads' Gram matrices in the first tile, and weigh a share of its rows."""
-    n, threads, padded = len(job.x), len(job.tiles), len(job.u)
+    n = len(job.x)
+    threads = len(job.tiles)
+    padded = len(job.u)
     first, last = n * thread // threads, n * (thread + 1) // threads
     for other in range(1, min(threads, len(job.by_feature))):
         for i in range(first, last):
@@ -95,11 +106,14 @@ def _weigh_shared_tile(job: Job, thread: int) -> None:
                 store(row, j, load(row, j, row) + load(part, j, row))
     weigh(job, job.tiles[0], 0, 0, first, last)
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #9d2c497e
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #1fe79ed2
+_SAFE_NORM = 0.99  # two of these, even after rounding, are too small a size for a delicate pair
+
+
 @inlined
 def _adds_to_pull(job: Job, rounds: int) -> bool:
     """Whether C z has several parts: from several tiles, or perhaps from delicate pairs."""
-    return rounds > 1 or not job.summary[_LARGEST_NORM] < 0.99
+    return rounds > 1 or not job.summary[_LARGEST_NORM] < _SAFE_NORM
 
 
 @worker
@@ -125,26 +139,28 @@ def _take_step(job: Job, step: int, rounds: int, thread: int) -> None:
                 pull(job, job.tiles[0], 0, 0, panel, pulled, adding)
             finish(job, panel, pulled)
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #9dddf569
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #f73fcf62
 @worker
 def _write_witness(job: Job, witness: np.ndarray) -> None:
     """Average over the bandwidths, and make everything NaN if `x` was not finite."""
     finite = np.isfinite(job.summary[_MEAN_NORM])
     for i in range(len(witness)):
-        witness[i] = job.sums[0, i] / len(job.rho) if finite else np.nan
+        witness[i] = job.sums[_E_SUM, i] / len(job.rho) if finite else np.nan
     if not finite:
         job.gradient[:] = np.nan
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #fab226e4
-_LEAST_SIGMA, _MOST_SIGMA = 1e-12, 1e12
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #99482e3a
+_LEAST_SIGMA, _MOST_SIGMA = 1e-12, 1e12  # squared, still far inside float32's 1e±38
 
 
 @worker
 def _turn_to_differences(job: Job) -> None:
-    job.summary[:], job.sums[:], job.rows[HALF_NORM] = 0, 0, 0
+    job.summary[:] = 0
+    job.sums[:] = 0
+    job.rows[HALF_NORM] = 0
     job.summary[_BY_DIFFERENCES] = True
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #d30ba0b0
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #8891d404
 @_announced
 @compiled(parallel={"prange": True, "numpy": False, "setitem": False, "reduction": False})
 def _run(
@@ -158,13 +174,15 @@ def _run(
     arena: np.ndarray,
 ) -> None:
     """Fill `witness` and `gradient` for each problem of a batch."""
+    u, own, cell, stratum = pairs
     for b in range(len(x)):
-        own_pairs = pairs[0][b], pairs[1][b], pairs[2][b], pairs[3][b]
+        own_pairs = u[b], own[b], cell[b], stratum[b]
         job = new_job(x[b], own_pairs, sigma[b], gradient[b], side, threads, arena)
         may_give_up = True
         for bandwidth in sigma[b]:
             may_give_up &= _LEAST_SIGMA <= bandwidth <= _MOST_SIGMA
-        rounds, step = -(-len(job.u) // side), 0
+        rounds = -(-len(job.u) // side)
+        step = 0
         while step <= rounds + (len(job.pull) > 0):
             if threads == 1:
                 _take_step(job, step, rounds, 0)
@@ -186,7 +204,7 @@ def _run(
             step += 1
         _write_witness(job, witness[b])
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #dcb40b7f
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #78f4c21f
 _POOL = threading.Lock()
 
 
@@ -220,39 +238,54 @@ def _in_threads(function: Callable[..., Any], threads: int, size: int, *argument
         finally:
             numba.set_num_threads(before)
 
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #75aeea2b
+_WEIGHING = 32  # the work on a pair between the products, counted in features
+_LEAST_SHARED = 2**23  # under this much work, passing data between cores costs what it saves
+_WORK_PER_THREAD = 2**20  # so that a large machine does not cut it too fine
+_FEW_FEATURES = 64  # two panels, at the widest vectors: too few to share out
+
 
 def _threads(n: int, d: int) -> int:
-    """One for each 2²⁰ operations. Under 2²³, passing data between cores costs what it saves."""
-    work = n * n * (d + 32)
-    return 1 if work < 2**23 else min(_pool_size(), torch.get_num_threads(), work // 2**20)
+    work = n * n * (d + _WEIGHING)
+    if work < _LEAST_SHARED:
+        return 1
+    return min(_pool_size(), torch.get_num_threads(), work // _WORK_PER_THREAD)
 
 
 def _side(n: int, d: int, threads: int) -> int:
     """The largest tiles that keep every thread busy. A shared tile needs features to share."""
-    if n <= 256:
-        return 256 if d > 64 else 128
-    return 256 if n >= 512 * threads else 128 if n >= 256 * threads else 64
+    if n <= _MOST_SIDE:
+        return _MOST_SIDE if d > _FEW_FEATURES else _MOST_SIDE // 2
+    rows_each = n // (2 * threads)  # in a round, each thread's tile takes two blocks
+    if rows_each >= _MOST_SIDE:
+        return _MOST_SIDE
+    return _MOST_SIDE // 2 if rows_each >= _MOST_SIDE // 2 else _MOST_SIDE // 4
+
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #46ecd1c4
+_LEAST_ALIGNED = 2**15  # below so many numbers, finding the address takes longer than it saves
 
 
 def _aligned(shape: tuple[int, int, int], dtype: np.dtype) -> np.ndarray:
     """An empty array that starts on a cache line, so that no vector is stored across two."""
     size = math.prod(shape)
-    if size < 2**15:  # finding the address would take longer than it saves
+    if size < _LEAST_ALIGNED:
         return np.empty(shape, dtype)
-    memory = np.empty(size * dtype.itemsize + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+    memory = np.empty(size * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
 
-# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #f92749a1
+# %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #38f9bfb3
+_LEAST_FOR_WAVES = 512  # fewer rows make few enough pairs for tiles
+
+
 def cpu_pass(
     x: np.ndarray, pairs: tuple, sigma: np.ndarray, want_gradient: bool, side: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Witness (B, n) and gradient (B, n, d) for contiguous arrays, in tiles `side` wide."""
     batch, n, d = x.shape
-    witness, gradient = (
-        np.empty((batch, n)),
-        _aligned((batch, n if want_gradient else 0, d), x.dtype),
-    )
-    if d == 1 and side is None and n >= 512 and line_pass(x, pairs, sigma, witness, gradient):
+    witness = np.empty((batch, n))
+    gradient = _aligned((batch, n if want_gradient else 0, d), x.dtype)
+    is_line = d == 1 and side is None and n >= _LEAST_FOR_WAVES
+    if is_line and line_pass(x, pairs, sigma, witness, gradient):
         return witness, gradient
     threads = _threads(n, d)
     side = side or _side(n, d, threads)

@@ -14,7 +14,33 @@ from .cpu import cpu_pass
 from .op import _as_numbers, _with_gradient
 from .simd import compiled, inlined
 
-# %% ../../nbs/3_kernel/cpu/07_direct.ipynb #3c5b7c7f
+# %% ../../nbs/3_kernel/cpu/07_direct.ipynb #1cdf25bf
+@compiled()
+def _fill_pairs(groups: np.ndarray, pairs: tuple, width: int, height: int) -> bool:
+    """Complete one problem's `pairs`, whose u holds its weights so far. False if a weight is bad."""
+    u, own, cell, stratum = pairs
+    totals = np.zeros(height * width)
+    counts = np.zeros(height)  # of the groups with weight, in each stratum
+    compared = 0
+    for i in range(len(u)):
+        if not 0 <= u[i] < np.inf:
+            return False
+        cell[i] = stratum[i] * width + groups[i]
+        if u[i] > 0 and totals[cell[i]] == 0:
+            counts[stratum[i]] += 1
+            compared += counts[stratum[i]] == 2
+        totals[cell[i]] += u[i]
+    factors = np.zeros(height)
+    for k in range(height):
+        if counts[k] > 1:
+            factors[k] = np.sqrt(2 / (counts[k] * (counts[k] - 1) * compared))
+    for i in range(len(u)):
+        own[i] = counts[stratum[i]] - 1
+        if u[i] > 0:
+            u[i] = u[i] / totals[cell[i]] * factors[stratum[i]]
+    return True
+
+# %% ../../nbs/3_kernel/cpu/07_direct.ipynb #77810d4f
 @inlined
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
     for i in range(len(target)):
@@ -26,39 +52,29 @@ def _pair_up(
     groups: np.ndarray, weights: np.ndarray | None, strata: np.ndarray | None, batch: int, n: int
 ) -> tuple | None:
     """`pair_up`'s arrays, or None if this path does not apply. Inputs are flat, of n or batch × n."""
-    width, height, lowest = 1, 1, 0
+    width = height = 1
+    lowest = 0
     for label in groups:
-        width, lowest = max(width, min(label, n) + 1), min(lowest, label)
+        width = max(width, min(label, n) + 1)
+        lowest = min(lowest, label)
     if strata is not None:
         for label in strata:
-            height, lowest = max(height, min(label, n) + 1), min(lowest, label)
+            height = max(height, min(label, n) + 1)
+            lowest = min(lowest, label)
     if lowest < 0 or width * height > n:
         return None
-    u, own = np.ones((batch, n)), np.empty((batch, n))
-    cell, stratum = np.empty((batch, n), np.int64), np.zeros((batch, n), np.int64)
+    u = np.ones((batch, n))
+    own = np.empty((batch, n))
+    cell = np.empty((batch, n), np.int64)
+    stratum = np.zeros((batch, n), np.int64)
     for b in range(batch):
-        g, w, s = groups[b * n % len(groups) :], u[b], stratum[b]
         if weights is not None:
-            _copy(w, weights[b * n % len(weights) :])
+            _copy(u[b], weights[b * n % len(weights) :])
         if strata is not None:
-            _copy(s, strata[b * n % len(strata) :])
-        totals, counts, compared = np.zeros(height * width), np.zeros(height), 0
-        for i in range(n):
-            if not 0 <= w[i] < np.inf:
-                return None
-            cell[b, i] = s[i] * width + g[i]
-            if w[i] > 0 and totals[cell[b, i]] == 0:
-                counts[s[i]] += 1
-                compared += counts[s[i]] == 2
-            totals[cell[b, i]] += w[i]
-        factors = np.zeros(height)
-        for k in range(height):
-            if counts[k] > 1:
-                factors[k] = np.sqrt(2 / (counts[k] * (counts[k] - 1) * compared))
-        for i in range(n):
-            own[b, i] = counts[s[i]] - 1
-            if w[i] > 0:
-                u[b, i] = w[i] / totals[cell[b, i]] * factors[s[i]]
+            _copy(stratum[b], strata[b * n % len(strata) :])
+        pairs = u[b], own[b], cell[b], stratum[b]
+        if not _fill_pairs(groups[b * n % len(groups) :], pairs, width, height):
+            return None
     return u, own, cell, stratum
 
 # %% ../../nbs/3_kernel/cpu/07_direct.ipynb #e6030aa5
@@ -73,7 +89,7 @@ def _values(u: np.ndarray, witness: np.ndarray, like: np.ndarray) -> np.ndarray:
         values[b] = 0 if value < 0 else value
     return values
 
-# %% ../../nbs/3_kernel/cpu/07_direct.ipynb #825b26cb
+# %% ../../nbs/3_kernel/cpu/07_direct.ipynb #fa3f6a92
 def direct_mmd2(
     x: Tensor, groups: Tensor, weights: Tensor | None, strata: Tensor | None, sigma: np.ndarray
 ) -> Tensor | None:
@@ -93,7 +109,8 @@ def direct_mmd2(
         return None
     want_gradient = x.requires_grad and torch.is_grad_enabled()
     witness, gradient = cpu_pass(points, pairs, sigma, want_gradient)
-    value = torch.from_numpy(_values(pairs[0], witness, points).reshape(shape[:-2]))
+    u, _, _, _ = pairs
+    value = torch.from_numpy(_values(u, witness, points).reshape(shape[:-2]))
     if not want_gradient:
         return value
     return _with_gradient(x, (value, torch.from_numpy(gradient.reshape(shape))))

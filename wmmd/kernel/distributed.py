@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# %% ../../nbs/3_kernel/09_distributed.ipynb #556bc105
+# %% ../../nbs/3_kernel/09_distributed.ipynb #9fc708d4
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sizes: list[int]) -> Tensor:
@@ -26,9 +26,11 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream[0].split(ctx.sizes)[dist.get_rank()] * len(ctx.sizes), None
+        (gradient,) = upstream
+        own_rows = gradient.split(ctx.sizes)[dist.get_rank()]
+        return own_rows * len(ctx.sizes), None
 
-# %% ../../nbs/3_kernel/09_distributed.ipynb #76185ed6
+# %% ../../nbs/3_kernel/09_distributed.ipynb #5c5dd438
 def _in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PREPARE', 'Launch', 'triton_pass']
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #c1e2ba45
+# %% ../../nbs/3_kernel/07_gpu.ipynb #63721019
 import math
 from dataclasses import dataclass
 from itertools import count as count_from
@@ -20,28 +20,32 @@ from wmmd.kernel.gpu_rows import (
     _FACTS,
     _HALF_NORM,
     _OWN,
+    _ROW_SCALE,
     _STRATUM,
-    _UNIT,
     _WEIGHT,
     _block,
     _dot,
     _inverse,
     _prepare,
+    _row_scale,
     _smallest,
     _split,
-    _unit,
 )
-from .pairs import Pairs
+from .pairs import _CLUSTER_RATIO, _CLUSTER_SIZE, _DUPLICATE_RATIO, _SAFE_SIZE, Pairs
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #b69184ff
+# %% ../../nbs/3_kernel/07_gpu.ipynb #6e089df1
 @triton.jit
 def _signs(facts: tl.tensor, i: tl.tensor, j: tl.tensor, height: tl.tensor) -> tl.tensor:
     """S for rows `i` and `j`, with zeros on the diagonal."""
-    cell, stratum = facts + _CELL * height, facts + _STRATUM * height
+    cell = facts + _CELL * height
+    stratum = facts + _STRATUM * height
     own = tl.load(facts + _OWN * height + i)[:, None]
     sign = tl.where(tl.load(stratum + i)[:, None] == tl.load(stratum + j)[None, :], -1.0, 0.0)
     sign = tl.where(tl.load(cell + i)[:, None] == tl.load(cell + j)[None, :], own, sign)
     return tl.where(i[:, None] == j[None, :], 0.0, sign)
+
+# %% ../../nbs/3_kernel/07_gpu.ipynb #279a4027
+_SERIES_FROM = tl.constexpr(-0.5)  # up from here, eight terms are exact in float32
 
 
 @triton.jit
@@ -50,13 +54,13 @@ def _gaussians(a: tl.tensor, rho: tl.tensor, count: tl.tensor) -> tuple:
     k_sum, e_sum = tl.zeros_like(a), tl.zeros_like(a)
     for q in range(count):
         k = tl.exp(a * tl.load(rho + q))
-        t = tl.maximum(a * tl.load(rho + q), -0.5)
+        t = tl.maximum(a * tl.load(rho + q), _SERIES_FROM)
         series = 1 / 24 + t * (1 / 120 + t * (1 / 720 + t * (1 / 5040 + t * (1 / 40320))))
         k_sum += tl.load(rho + q) * k
-        e_sum += tl.where(t > -0.5, t + t * t * (1 / 2 + t * (1 / 6 + t * series)), k - 1)
+        e_sum += tl.where(t > _SERIES_FROM, t + t * t * (1 / 2 + t * (1 / 6 + t * series)), k - 1)
     return k_sum, e_sum
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #1b63c6d0
+# %% ../../nbs/3_kernel/07_gpu.ipynb #f42a4de6
 @triton.jit
 def _gram(
     high: tl.tensor,
@@ -66,50 +70,86 @@ def _gram(
     width: tl.tensor,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """The dot products of the split rows `i` and `j`, in their own units."""
+    """The dot products of the split rows `i` and `j`, each still divided by its scale."""
     gram = tl.zeros([i.shape[0], j.shape[0]], tl.float32)
     for start in range(0, width, STEP):
         k = start + tl.arange(0, STEP)
         left = i[:, None].to(tl.int64) * width + k[None, :]
         right = j[None, :].to(tl.int64) * width + k[:, None]
-        gram -= _dot(  # a subtraction, which the compiler does not fold into the tensor core's sum
+        gram -= _dot(  # a subtraction, which the compiler keeps out of the tensor core's sum
             tl.load(high + left), tl.load(low + left), tl.load(high + right), tl.load(low + right)
         )
     return -gram
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #59186eb4
-def _golden_stride(blocks: int) -> int:
-    """A step that reaches every block, and spreads any run of visits evenly."""
-    return next(step for step in count_from(round(0.618 * blocks)) if math.gcd(step, blocks) == 1)
+# %% ../../nbs/3_kernel/07_gpu.ipynb #f839444d
+_DUPLICATE_LIMIT = tl.constexpr(_SAFE_SIZE / _DUPLICATE_RATIO)
+_DUPLICATE_DIVISOR = tl.constexpr(_DUPLICATE_RATIO)
+_CLUSTER_LIMIT = tl.constexpr(_CLUSTER_SIZE / _CLUSTER_RATIO)
+_CLUSTER_DIVISOR = tl.constexpr(_CLUSTER_RATIO)
 
 
+@triton.jit
+def _is_delicate(a: tl.tensor, size: tl.tensor) -> tl.tensor:
+    duplicates = -size / _DUPLICATE_DIVISOR + _DUPLICATE_LIMIT
+    clusters = -size / _CLUSTER_DIVISOR + _CLUSTER_LIMIT
+    return tl.minimum(a, 0) > tl.minimum(duplicates, clusters)
+
+# %% ../../nbs/3_kernel/07_gpu.ipynb #4e50631e
+@triton.jit
+def _add_pull(
+    pull: tl.tensor,
+    pulls: tl.tensor,
+    c: tl.tensor,
+    high: tl.tensor,
+    low: tl.tensor,
+    j: tl.tensor,
+    width: tl.tensor,
+    is_started: tl.tensor,
+    FEATURES: tl.constexpr,
+    STREAMED: tl.constexpr,
+) -> tl.tensor:
+    """Add `c` times the split rows `j` to `pull`, or if streamed to the memory at `pulls`."""
+    c_scale, inverse = _row_scale(tl.max(tl.abs(c), 1)[:, None])
+    c_high, c_low = _split(c * inverse)
+    for start in range(0, width, FEATURES):
+        at = j[:, None].to(tl.int64) * width + start + tl.arange(0, FEATURES)[None, :]
+        piece = c_scale * _dot(c_high, c_low, tl.load(high + at), tl.load(low + at))
+        if STREAMED:
+            tl.store(pulls + start, tl.load(pulls + start, is_started, 0.0) + piece)
+        else:
+            pull += piece
+    if STREAMED:
+        tl.debug_barrier()  # the next tile reads what this one wrote
+    return pull
+
+# %% ../../nbs/3_kernel/07_gpu.ipynb #724a67bf
 @triton.jit
 def _assignment(height: tl.tensor, BLOCK: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
     """This program's problem, its slot among the outputs, its rows, and its first and last turn."""
     batch = (tl.program_id(0) // (height // BLOCK)).to(tl.int64)
     i = tl.program_id(0) % (height // BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    share, shares, turns = tl.program_id(1), tl.num_programs(1), height // COLUMNS
+    share, shares = tl.program_id(1), tl.num_programs(1)
+    turns = height // COLUMNS
     return batch, batch * shares + share, i, share * turns // shares, (share + 1) * turns // shares
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #e3c5f403
+# %% ../../nbs/3_kernel/07_gpu.ipynb #5f3b86d9
+_GOLDEN = 0.618  # no fraction's multiples spread more evenly round a circle
+
+
+def _golden_stride(blocks: int) -> int:
+    """A step that reaches every block, and spreads any run of visits evenly."""
+    steps = count_from(round(_GOLDEN * blocks))
+    return next(step for step in steps if math.gcd(step, blocks) == 1)
+
+# %% ../../nbs/3_kernel/07_gpu.ipynb #64143504
 @triton.jit(do_not_specialize=["stride"])
 def _fused_pass(
-    high: tl.tensor,
-    low: tl.tensor,
-    facts: tl.tensor,
-    rho: tl.tensor,
-    sums: tl.tensor,
-    pulls: tl.tensor,
-    count: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    stride: tl.tensor,
-    BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    FEATURES: tl.constexpr,
-    STREAMED: tl.constexpr,
-    GRADIENT: tl.constexpr,
-) -> None:
+    high: tl.tensor, low: tl.tensor, facts: tl.tensor, rho: tl.tensor,
+    sums: tl.tensor, pulls: tl.tensor,
+    count: tl.tensor, height: tl.tensor, width: tl.tensor, stride: tl.tensor,
+    BLOCK: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
+    STREAMED: tl.constexpr, GRADIENT: tl.constexpr,
+) -> None:  # fmt: skip
     """For each row and share, Σ u S E and Σ u S K in `sums`, and Σ u S K z in `pulls`, times n."""
     if not STREAMED:
         width = FEATURES  # a constant, so that the loops over features vanish
@@ -117,10 +157,9 @@ def _fused_pass(
     high += batch * height * width
     low += batch * height * width
     facts += batch * _FACTS * height
-    k = tl.arange(0, FEATURES)[None, :]
-    pulls += (slot * height + i[:, None]) * width + k
+    pulls += (slot * height + i[:, None]) * width + tl.arange(0, FEATURES)[None, :]
     half_norm_i = tl.load(facts + _HALF_NORM * height + i)[:, None]
-    unit_i = tl.load(facts + _UNIT * height + i)[:, None]
+    scale_i = tl.load(facts + _ROW_SCALE * height + i)[:, None]
     e_sum, k_sum = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.float64)
     pull = tl.zeros([BLOCK, FEATURES], tl.float32)
 
@@ -128,36 +167,25 @@ def _fused_pass(
     for turn in range(first, last):
         j = block * COLUMNS + tl.arange(0, COLUMNS)
         block = (block + stride) % (height // COLUMNS)
-        unit_j = tl.load(facts + _UNIT * height + j)[None, :]
+        scale_j = tl.load(facts + _ROW_SCALE * height + j)[None, :]
         size = half_norm_i + tl.load(facts + _HALF_NORM * height + j)[None, :]
-        a = _gram(high, low, i, j, width, FEATURES) * unit_i * unit_j - size
+        a = _gram(high, low, i, j, width, FEATURES) * scale_i * scale_j - size
         sign = _signs(facts, i, j, height)
-        delicate = (tl.minimum(a, 0) > tl.minimum(1 / 32 - size / 64, 4 - size / 4)) & (sign != 0)
+        delicate = _is_delicate(a, size) & (sign != 0)
         kernel, e = _gaussians(tl.where(a > 0, 0, a), rho + batch * count, count)
         signed = sign * tl.load(facts + _WEIGHT * height + j)[None, :]
         e_sum += tl.sum(tl.where(delicate, float("nan"), signed * e), 1).to(tl.float64)
-
         if GRADIENT:
             k_sum += tl.sum(signed * kernel, 1).to(tl.float64)
-            c = signed * kernel * unit_j
-            unit, inverse = _unit(tl.max(tl.abs(c), 1)[:, None])
-            c_high, c_low = _split(c * inverse)
-            for start in range(0, width, FEATURES):
-                at = j[:, None].to(tl.int64) * width + start + k
-                piece = unit * _dot(c_high, c_low, tl.load(high + at), tl.load(low + at))
-                if STREAMED:
-                    tl.store(pulls + start, tl.load(pulls + start, turn > first, 0.0) + piece)
-                else:
-                    pull += piece
-            if STREAMED:
-                tl.debug_barrier()  # the next tile reads what this one wrote
+            c = signed * kernel * scale_j
+            pull = _add_pull(pull, pulls, c, high, low, j, width, turn > first, FEATURES, STREAMED)
 
     tl.store(sums + 2 * slot * height + i, e_sum)
     tl.store(sums + (2 * slot + 1) * height + i, k_sum)
     if GRADIENT and not STREAMED:
         tl.store(pulls, pull)
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #9cac4cf2
+# %% ../../nbs/3_kernel/07_gpu.ipynb #b291b870
 @triton.jit
 def _half_steps(
     x: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor, n: tl.tensor, d: tl.tensor
@@ -165,31 +193,20 @@ def _half_steps(
     """(x[j] - x[i]) / 2, which can't overflow, shaped (j, i, k)."""
     return _block(x, j, k, n, d)[:, None, :] / 2 - _block(x, i, k, n, d)[None, :, :] / 2
 
-
+# %% ../../nbs/3_kernel/07_gpu.ipynb #6725e077
 @triton.jit(do_not_specialize=["n", "d", "count", "stride"])
 def _mend(
-    x: tl.tensor,
-    sigma: tl.tensor,
-    facts: tl.tensor,
-    rho: tl.tensor,
-    sums: tl.tensor,
-    pulls: tl.tensor,
-    n: tl.tensor,
-    d: tl.tensor,
-    count: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    stride: tl.tensor,
-    BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    FEATURES: tl.constexpr,
-    GRADIENT: tl.constexpr,
-) -> None:
+    x: tl.tensor, sigma: tl.tensor, facts: tl.tensor, rho: tl.tensor,
+    sums: tl.tensor, pulls: tl.tensor,
+    n: tl.tensor, d: tl.tensor, count: tl.tensor,
+    height: tl.tensor, width: tl.tensor, stride: tl.tensor,
+    BLOCK: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr, GRADIENT: tl.constexpr,
+) -> None:  # fmt: skip
     """Where a witness is NaN, redo `_fused_pass` with z[j] - z[i] in place of z[j]."""
     batch, slot, i, first, last = _assignment(height, BLOCK, COLUMNS)
     sums += 2 * slot * height + i
     marked = tl.sum(tl.load(sums), 0)
-    if marked == marked:
+    if marked == marked:  # not NaN
         return
     x += batch * n * d
     facts += batch * _FACTS * height
@@ -217,7 +234,7 @@ def _mend(
     tl.store(sums, e_sum)
     tl.store(sums + height, 0.0)
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #acfb52a7
+# %% ../../nbs/3_kernel/07_gpu.ipynb #89e1a864
 @triton.jit
 def _over_shares(
     values: tl.tensor, step: tl.tensor, shares: tl.tensor, mask: tl.tensor
@@ -228,41 +245,40 @@ def _over_shares(
         total += tl.load(values, mask, 0.0)
     return total
 
+# %% ../../nbs/3_kernel/07_gpu.ipynb #7c714e98
+@triton.jit
+def _write_value(
+    u: tl.tensor, sums: tl.tensor, value: tl.tensor, witness: tl.tensor,
+    n: tl.tensor, count: tl.tensor, height: tl.tensor, shares: tl.tensor, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    terms = tl.zeros([STEP], tl.float64)
+    for start in range(0, n, STEP):
+        j = start + tl.arange(0, STEP)
+        w = _over_shares(sums + j, 2 * height, shares, j < n) / n / count
+        tl.store(witness + j, w, j < n)
+        terms += tl.load(u + j, j < n, 0.0) * w
+    total = tl.sum(terms, 0).to(tl.float32)
+    tl.store(value, tl.where(total < 0, 0, total))  # only rounding takes it below zero
 
+# %% ../../nbs/3_kernel/07_gpu.ipynb #655b1018
 @triton.jit(do_not_specialize=["n", "d", "count", "shares", "programs"])
 def _finish(
-    u: tl.tensor,
-    sigma: tl.tensor,
-    high: tl.tensor,
-    low: tl.tensor,
-    facts: tl.tensor,
-    sums: tl.tensor,
-    pulls: tl.tensor,
-    value: tl.tensor,
-    witness: tl.tensor,
-    gradient: tl.tensor,
-    n: tl.tensor,
-    d: tl.tensor,
-    count: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    shares: tl.tensor,
-    programs: tl.tensor,
-    BLOCK: tl.constexpr,
-    FEATURES: tl.constexpr,
-) -> None:
-    batch, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
+    u: tl.tensor, sigma: tl.tensor, high: tl.tensor, low: tl.tensor, facts: tl.tensor,
+    sums: tl.tensor, pulls: tl.tensor,
+    value: tl.tensor, witness: tl.tensor, gradient: tl.tensor,
+    n: tl.tensor, d: tl.tensor, count: tl.tensor,
+    height: tl.tensor, width: tl.tensor, shares: tl.tensor, programs: tl.tensor,
+    BLOCK: tl.constexpr, FEATURES: tl.constexpr,
+) -> None:  # fmt: skip
+    batch = (tl.program_id(0) // programs).to(tl.int64)
+    program = tl.program_id(0) % programs
     u += batch * n
     sums += batch * shares * 2 * height
     if program == 0:
-        terms = tl.zeros([BLOCK * FEATURES], tl.float64)
-        for start in range(0, n, BLOCK * FEATURES):
-            j = start + tl.arange(0, BLOCK * FEATURES)
-            w = _over_shares(sums + j, 2 * height, shares, j < n) / n / count
-            tl.store(witness + batch * n + j, w, j < n)
-            terms += tl.load(u + j, j < n, 0.0) * w
-        total = tl.sum(terms, 0).to(tl.float32)
-        tl.store(value + batch, tl.where(total < 0, 0, total))  # only rounding takes it below zero
+        its_witness = witness + batch * n
+        _write_value(
+            u, sums, value + batch, its_witness, n, count, height, shares, BLOCK * FEATURES
+        )
     else:
         slices = tl.cdiv(d, FEATURES)
         i = (program - 1) // slices * BLOCK + tl.arange(0, BLOCK)[:, None]
@@ -270,7 +286,7 @@ def _finish(
         inside = (i < n) & (k < d)
         at = (batch * height + i) * width + k
         y = tl.load(high + at, inside).to(tl.float32) + tl.load(low + at, inside).to(tl.float32)
-        z = y * tl.load(facts + (batch * _FACTS + _UNIT) * height + i)
+        z = y * tl.load(facts + (batch * _FACTS + _ROW_SCALE) * height + i)
         k_sum = _over_shares(sums + height + i, 2 * height, shares, i < n).to(tl.float32)
         first = pulls + (batch * shares * height + i) * width + k
         pull = _over_shares(first, tl.cast(height, tl.int64) * width, shares, inside)
@@ -278,10 +294,12 @@ def _finish(
         scale = _inverse(_smallest(sigma + batch * count, count))
         tl.store(gradient + (batch * n + i) * d + k, (pull - k_sum * z) * factor * scale, inside)
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #f1736546
-PREPARE = {"BLOCK": 8, "FEATURES": 128}
-_MENDED_ROWS = 16
-_PROGRAMS, _MOST_SHARES = 512, 8  # enough to fill a large GPU; each share holds a gradient
+# %% ../../nbs/3_kernel/07_gpu.ipynb #cb09dd87
+_MOST_HELD = 128  # features of the gradient that fit in registers
+_FEW_ROWS = 256  # up to here, low tiles give the card more programs
+_LEAST_SIDE = 16  # of a product on tensor cores, and so the rows for each warp of 32 threads
+_USUAL_ROWS = 64  # for four warps
+_MOST_COLUMNS = 32  # a wider tile takes more registers
 
 
 @dataclass(frozen=True)
@@ -295,70 +313,86 @@ class Launch:
 
     @classmethod
     def for_shape(cls, n: int, d: int) -> "Launch":
-        if d > 128:
-            return cls(16, 128, 0, True) if n <= 256 else cls(64, 64, 0, True)
+        if d > _MOST_HELD and n <= _FEW_ROWS:
+            return cls(block=_LEAST_SIDE, features=_MOST_HELD, parts=0, streamed=True)
         # With as many rows as features, each warp holds whole rows and sums them by itself.
-        features = max(16, triton.next_power_of_2(d))
-        return cls(max(64, features), features, 0, False)
+        if d > _MOST_HELD:
+            return cls(block=_USUAL_ROWS, features=_USUAL_ROWS, parts=0, streamed=True)
+        features = max(_LEAST_SIDE, triton.next_power_of_2(d))
+        return cls(block=max(_USUAL_ROWS, features), features=features, parts=0, streamed=False)
 
     def settings(self, want_gradient: bool) -> dict[str, int]:
         """The keyword arguments of `_fused_pass`."""
         return {
             "BLOCK": self.block,
-            "COLUMNS": min(self.block, 32),
+            "COLUMNS": min(self.block, _MOST_COLUMNS),
             "FEATURES": self.features,
             "STREAMED": self.streamed,
             "GRADIENT": want_gradient,
-            "num_warps": max(4, self.block // 16),
-            "num_stages": 2,
+            "num_warps": max(_USUAL_ROWS, self.block) // _LEAST_SIDE,
+            "num_stages": 2,  # one tile loads while another is worked on
         }
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #c202aaf4
+# %% ../../nbs/3_kernel/07_gpu.ipynb #58027eab
+PREPARE = {"BLOCK": 8, "FEATURES": 128}  # long rows, which are read in order; `_finish` too
+_MENDED_ROWS = 16  # few, since one mark has them all done again
+_PROGRAMS = 512  # enough to fill a large GPU
+_MOST_SHARES = 8  # each holds a whole gradient
+
+
+def _mended_tile(d: int, columns: int) -> tuple[int, int, int]:
+    """Rows, columns and features for `_mend`. A narrow `x` is not padded to 16 features."""
+    return _MENDED_ROWS, columns, 4 if d <= 4 else 16
+
+# %% ../../nbs/3_kernel/07_gpu.ipynb #bb3bb62b
 def _launch(
     x: Tensor, pairs: Pairs, sigma: Tensor, want_gradient: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The value (B,), witness (B, n) and gradient (B, n, d), in four launches."""
-    (batch, n, d), count = x.shape, sigma.shape[1]
+    batch, n, d = x.shape
+    count = sigma.shape[1]
     launch = Launch.for_shape(n, d)
     settings = launch.settings(want_gradient)
     blocks = triton.cdiv(n, launch.block)
-    height, width = blocks * launch.block, triton.cdiv(d, launch.features) * launch.features
+    height = blocks * launch.block
+    width = triton.cdiv(d, launch.features) * launch.features
     settings["STREAMED"] |= width > launch.features
     turns = height // settings["COLUMNS"]
+    stride = _golden_stride(turns)
     shares = min(turns, launch.parts or min(_MOST_SHARES, triton.cdiv(_PROGRAMS, batch * blocks)))
-    sizes, stride = (count, height, width), _golden_stride(turns)
+    pieces = triton.cdiv(n, PREPARE["BLOCK"]) * triton.cdiv(d, PREPARE["FEATURES"])
+    finishers = 1 + pieces * want_gradient
 
     high, low = (x.new_empty(batch, height, width, dtype=torch.float16) for _ in range(2))
-    facts, rho = x.new_empty(batch, _FACTS.value, height), x.new_empty(batch, count)
+    facts = x.new_empty(batch, _FACTS.value, height)
+    rho = x.new_empty(batch, count)
     sums = sigma.new_empty(batch, shares, 2, height)
     pulls = x.new_empty(batch, shares, height if want_gradient else 0, width)
-    value, witness = x.new_empty(batch), sigma.new_empty(batch, n)
+    value = x.new_empty(batch)
+    witness = sigma.new_empty(batch, n)
     gradient = x.new_empty(batch, n if want_gradient else 0, d)
+
+    sizes = count, height, width
+    work = facts, rho, sums, pulls
+    tile = _mended_tile(d, settings["COLUMNS"])
     with torch.cuda.device_of(x):
-        grid = (batch * height // PREPARE["BLOCK"],)
-        _prepare[grid](x, *pairs, sigma, high, low, facts, rho, n, d, *sizes, **PREPARE)
-        partial = facts, rho, sums, pulls
-        _fused_pass[batch * blocks, shares](high, low, *partial, *sizes, stride, **settings)
-        tile = _MENDED_ROWS, settings["COLUMNS"], 4 if d <= 4 else 16
-        _mend[batch * height // _MENDED_ROWS, shares](
-            x, sigma, *partial, n, d, *sizes, stride, *tile, want_gradient
-        )
-        pieces = triton.cdiv(n, PREPARE["BLOCK"]) * triton.cdiv(d, PREPARE["FEATURES"])
-        programs = 1 + pieces * want_gradient
-        inputs, outputs = (
-            (pairs.u, sigma, high, low, facts, sums, pulls),
-            (value, witness, gradient),
-        )
-        _finish[(batch * programs,)](*inputs, *outputs, n, d, *sizes, shares, programs, **PREPARE)
+        prepare = _prepare[(batch * height // PREPARE["BLOCK"],)]
+        prepare(x, *pairs, sigma, high, low, facts, rho, n, d, *sizes, **PREPARE)
+        _fused_pass[batch * blocks, shares](high, low, *work, *sizes, stride, **settings)
+        mend = _mend[batch * height // _MENDED_ROWS, shares]
+        mend(x, sigma, *work, n, d, *sizes, stride, *tile, want_gradient)
+        tensors = pairs.u, sigma, high, low, facts, sums, pulls, value, witness, gradient
+        _finish[(batch * finishers,)](*tensors, n, d, *sizes, shares, finishers, **PREPARE)
     return value, witness, gradient
 
-# %% ../../nbs/3_kernel/07_gpu.ipynb #b2a84f40
+# %% ../../nbs/3_kernel/07_gpu.ipynb #fe47c675
 def triton_pass(
     x: Tensor, pairs: Pairs, sigma: Tensor, want_gradient: bool
 ) -> tuple[Tensor, Tensor]:
     """Witness (B, n) and gradient (B, n, d), for contiguous tensors."""
     _check_device(x)
-    return _launch(x, pairs, sigma, want_gradient)[1:]
+    _, witness, gradient = _launch(x, pairs, sigma, want_gradient)
+    return witness, gradient
 
 
 def _check_device(x: Tensor) -> None:

@@ -13,11 +13,9 @@ from torch import Tensor
 
 from .pairs import Pairs
 
-# %% ../../nbs/3_kernel/06_gpu_labels.ipynb #811d3474
-_ROWS, _SCAN = (
-    tl.constexpr(32),
-    tl.constexpr(1024),
-)  # rows that a program settles, and reads at once
+# %% ../../nbs/3_kernel/06_gpu_labels.ipynb #cbecafba
+_ROWS = tl.constexpr(32)  # that a program settles, and so the most readings that it can need
+_SCAN = tl.constexpr(1024)  # labels read at once: a usual batch in one step
 
 
 @triton.jit
@@ -29,7 +27,39 @@ def _read(values: tl.tensor, at: tl.tensor, inside: tl.tensor, default: tl.const
 def _next_row(waiting: tl.tensor, i: tl.tensor, n: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(waiting, i, n), 0)
 
-# %% ../../nbs/3_kernel/06_gpu_labels.ipynb #9e3ce0ba
+# %% ../../nbs/3_kernel/06_gpu_labels.ipynb #92219e59
+@triton.jit
+def _scan(
+    groups: tl.tensor,
+    weights: tl.tensor,
+    strata: tl.tensor,
+    base: tl.tensor,
+    row: tl.tensor,
+    n: tl.tensor,
+) -> tuple:
+    """For `row`: its cell's weight and first row, its stratum's first row, and if that compares."""
+    its_group = tl.load(groups + base + row)
+    its_stratum = _read(strata, base + row, row < n, 0)
+    totals = tl.zeros([_SCAN], tl.float64)
+    first_in_cell = tl.zeros([_SCAN], tl.int32) + row
+    first_in_stratum = first_in_cell
+    lowest = tl.full([_SCAN], 2**63 - 1, tl.int64)
+    highest = ~lowest
+    for start in range(0, n, _SCAN):
+        j = start + tl.arange(0, _SCAN)
+        group = tl.load(groups + base + j, j < n)
+        weight = _read(weights, base + j, j < n, 1)
+        in_stratum = (j < n) & (_read(strata, base + j, j < n, 0) == its_stratum)
+        in_cell = in_stratum & (group == its_group)
+        totals += tl.where(in_cell, weight, 0).to(tl.float64)
+        first_in_cell = tl.minimum(first_in_cell, tl.where(in_cell, j, n))
+        first_in_stratum = tl.minimum(first_in_stratum, tl.where(in_stratum, j, n))
+        lowest = tl.where(in_stratum & (weight > 0) & (group < lowest), group, lowest)
+        highest = tl.where(in_stratum & (weight > 0) & (group > highest), group, highest)
+    has_two = tl.min(lowest, 0) < tl.max(highest, 0)
+    return tl.sum(totals, 0), tl.min(first_in_cell, 0), tl.min(first_in_stratum, 0), has_two
+
+# %% ../../nbs/3_kernel/06_gpu_labels.ipynb #e2800d5f
 @triton.jit(do_not_specialize=["n"])
 def _share_out(
     groups: tl.tensor,
@@ -51,30 +81,12 @@ def _share_out(
     while row < n:
         its_group = tl.load(groups + base + row)
         its_stratum = _read(strata, base + row, row < n, 0)
-        totals = tl.zeros([_SCAN], tl.float64)
-        first_in_cell = tl.zeros([_SCAN], tl.int32) + row
-        first_in_stratum = first_in_cell
-        lowest = tl.full([_SCAN], 2**63 - 1, tl.int64)
-        highest = ~lowest
-        for start in range(0, n, _SCAN):
-            j = start + tl.arange(0, _SCAN)
-            group = tl.load(groups + base + j, j < n)
-            weight = _read(weights, base + j, j < n, 1)
-            in_stratum = (j < n) & (_read(strata, base + j, j < n, 0) == its_stratum)
-            in_cell = in_stratum & (group == its_group)
-            totals += tl.where(in_cell, weight, 0).to(tl.float64)
-            first_in_cell = tl.minimum(first_in_cell, tl.where(in_cell, j, n))
-            first_in_stratum = tl.minimum(first_in_stratum, tl.where(in_stratum, j, n))
-            lowest = tl.where(in_stratum & (weight > 0) & (group < lowest), group, lowest)
-            highest = tl.where(in_stratum & (weight > 0) & (group > highest), group, highest)
-
+        total, first_in_cell, leader, has_two = _scan(groups, weights, strata, base, row, n)
         settled = waiting & (group_i == its_group) & (stratum_i == its_stratum)
-        total, leader = tl.sum(totals, 0), tl.min(first_in_stratum, 0)
         p = weight_i / tl.where(total == 0, 1, total)
         tl.store(share + base + i, tl.where(weight_i >= 0, p, float("nan")), settled)
-        tl.store(cell + base + i, tl.min(first_in_cell, 0), settled)
+        tl.store(cell + base + i, first_in_cell, settled)
         tl.store(stratum + base + i, leader, settled)
-        has_two = tl.min(lowest, 0) < tl.max(highest, 0)
         tl.store(compares + base + i, (i == leader) & has_two, settled)
         waiting = waiting & (settled == 0)
         row = _next_row(waiting, i, n)

@@ -5,33 +5,39 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #feab1e05
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #4ed9e4fd
 import triton
 import triton.language as tl
 
-from .pairs import CLIP
+from .pairs import _LEAST_RHO, CLIP
 
-# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #c941b0e5
-@triton.jit
-def _unit(largest: tl.tensor) -> tuple:
-    """The power of two that takes `largest` to between 2¹³ and 2¹⁴, and its inverse."""
-    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 14) - 13
-    unit = (exponent << 23).to(tl.float32, bitcast=True)
-    return unit, ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-
-
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #47b2425c
 @triton.jit
 def _split(y: tl.tensor) -> tuple:
     high = y.to(tl.float16)
     return high, (y - high.to(tl.float32)).to(tl.float16)
 
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #b5d46dad
+_FRACTION_BITS = tl.constexpr(23)  # of a float32; its exponent lies above them,
+_BIAS = tl.constexpr(127)  # stored with this added
+_TOP = tl.constexpr(13)  # 2¹⁴ leaves room to round up, under float16's limit
 
+
+@triton.jit
+def _row_scale(largest: tl.tensor) -> tuple:
+    """The power of two that takes `largest` to between 2¹³ and 2¹⁴, and its inverse."""
+    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> _FRACTION_BITS, _TOP + 1) - _TOP
+    row_scale = (exponent << _FRACTION_BITS).to(tl.float32, bitcast=True)
+    inverse = ((-exponent + 2 * _BIAS) << _FRACTION_BITS).to(tl.float32, bitcast=True)
+    return row_scale, inverse
+
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #4699d48a
 @triton.jit
 def _dot(a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor) -> tl.tensor:
     """The product of two split operands. Small terms go first, as tensor cores round down."""
     return tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
 
-# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #a2ff568f
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #98b4bb39
 @triton.jit
 def _block(
     matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor, d: tl.tensor
@@ -40,33 +46,37 @@ def _block(
     inside = (rows[:, None] < n) & (columns[None, :] < d)
     return tl.load(matrix + rows[:, None].to(tl.int64) * d + columns[None, :], inside, 0.0)
 
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #374d70d2
+_CLIP = tl.constexpr(CLIP)
+_SAMPLE = tl.constexpr(8)  # rows in each of the three means
+
 
 @triton.jit
 def _centred(
     x: tl.tensor, i: tl.tensor, k: tl.tensor, n: tl.tensor, d: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
     """(x - centre) / σ for rows `i` and features `k`, and zero beyond the edges."""
-    sample = 3 * tl.arange(0, 8).to(tl.int64)
-    a = tl.sum(_block(x, sample * n // 24, k, n, d) / 8, 0)
-    b = tl.sum(_block(x, (sample + 1) * n // 24, k, n, d) / 8, 0)
-    c = tl.sum(_block(x, (sample + 2) * n // 24, k, n, d) / 8, 0)
+    sample = 3 * tl.arange(0, _SAMPLE).to(tl.int64)
+    a = tl.sum(_block(x, sample * n // (3 * _SAMPLE), k, n, d) / _SAMPLE, 0)
+    b = tl.sum(_block(x, (sample + 1) * n // (3 * _SAMPLE), k, n, d) / _SAMPLE, 0)
+    c = tl.sum(_block(x, (sample + 2) * n // (3 * _SAMPLE), k, n, d) / _SAMPLE, 0)
     centre = tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
     rows = _block(x, i, k, n, d)
     z = tl.minimum(tl.maximum((rows - centre[None, :]) * scale, -_CLIP), _CLIP)
     return tl.where(i[:, None] < n, z + 0 * rows, 0.0)  # clipping must not hide a NaN
 
-# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #5925fbd8
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #fa68c0f4
 @triton.jit
 def _dithered(value: tl.tensor, i: tl.tensor) -> tl.tensor:
     """A float64 as float32, with errors that cancel over the rows `i`."""
     dropped = 2**29 - 1  # the bits that float32 lacks
-    noise = i.to(tl.int64) * 331804471 & dropped  # steps by the golden ratio
+    golden = 331804471  # 0.618 of their range, a step that spreads the rows evenly over it
+    noise = i.to(tl.int64) * golden & dropped
     bits = (value.to(tl.int64, bitcast=True) + noise) & ~dropped
     return bits.to(tl.float64, bitcast=True).to(tl.float32)
 
-# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #5b90af47
-_CLIP = tl.constexpr(CLIP)
-_HALF_NORM, _UNIT, _WEIGHT, _OWN, _CELL, _STRATUM, _FACTS = map(tl.constexpr, range(7))
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #d5ac8156
+_MOST_INVERSE = tl.constexpr(1e38)  # nearly the largest float32
 
 
 @triton.jit
@@ -79,9 +89,43 @@ def _smallest(sigma: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _inverse(sigma: tl.tensor) -> tl.tensor:
-    return tl.minimum(1 / sigma, 1e38).to(tl.float32)
+    return tl.minimum(1 / sigma, _MOST_INVERSE).to(tl.float32)
 
-# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #9711908f
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #4e638274
+@triton.jit
+def _write_rows(
+    x: tl.tensor,
+    high: tl.tensor,
+    low: tl.tensor,
+    i: tl.tensor,
+    n: tl.tensor,
+    d: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    FEATURES: tl.constexpr,
+) -> tuple:
+    """Split the rows `i`, and give their scales and squared norms."""
+    largest = tl.zeros(i.shape, tl.float32)
+    squares = tl.zeros(i.shape, tl.float32)
+    for start in range(0, width, FEATURES):
+        z = _centred(x, i, start + tl.arange(0, FEATURES), n, d, scale)
+        largest = tl.maximum(largest, tl.max(tl.abs(z), 1))
+        squares += tl.sum(z * z, 1)
+    row_scale, inverse = _row_scale(largest)
+    for start in range(0, width, FEATURES):
+        k = start + tl.arange(0, FEATURES)
+        y_high, y_low = _split(_centred(x, i, k, n, d, scale) * inverse[:, None])
+        at = i[:, None].to(tl.int64) * width + k[None, :]
+        tl.store(high + at, y_high, k[None, :] < width)
+        tl.store(low + at, y_low, k[None, :] < width)
+    return row_scale, squares
+
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #174eb31d
+_HALF_NORM, _ROW_SCALE, _WEIGHT, _OWN, _CELL, _STRATUM = map(tl.constexpr, range(6))
+_FACTS = tl.constexpr(6)
+_RHO_FLOOR = tl.constexpr(_LEAST_RHO)
+
+# %% ../../nbs/3_kernel/05_gpu_rows.ipynb #d5b8ed9f
 @triton.jit(do_not_specialize=["n", "d", "count"])
 def _prepare(
     x: tl.tensor,
@@ -107,26 +151,14 @@ def _prepare(
     i = tl.program_id(0) % (height // BLOCK) * BLOCK + tl.arange(0, BLOCK)
     x += batch * n * d
     smallest = _smallest(sigma + batch * count, count)
-    scale = _inverse(smallest)
-
-    largest = tl.zeros([BLOCK], tl.float32)
-    squares = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, width, FEATURES):
-        z = _centred(x, i, start + tl.arange(0, FEATURES), n, d, scale)
-        largest = tl.maximum(largest, tl.max(tl.abs(z), 1))
-        squares += tl.sum(z * z, 1)
-    unit, inverse = _unit(largest)
-    for start in range(0, width, FEATURES):
-        k = start + tl.arange(0, FEATURES)
-        y_high, y_low = _split(_centred(x, i, k, n, d, scale) * inverse[:, None])
-        at = (batch * height + i[:, None]) * width + k[None, :]
-        tl.store(high + at, y_high, k[None, :] < width)
-        tl.store(low + at, y_low, k[None, :] < width)
+    high += batch * height * width
+    low += batch * height * width
+    row_scale, squares = _write_rows(x, high, low, i, n, d, width, _inverse(smallest), FEATURES)
 
     row = batch * n + i
     facts += batch * _FACTS * height + i
     tl.store(facts + _HALF_NORM * height, squares / 2)
-    tl.store(facts + _UNIT * height, unit)
+    tl.store(facts + _ROW_SCALE * height, row_scale)
     tl.store(facts + _WEIGHT * height, _dithered(tl.load(u + row, i < n, 0.0) * n, i))
     tl.store(facts + _OWN * height, tl.load(own + row, i < n, 0.0).to(tl.float32))
     tl.store(facts + _CELL * height, tl.load(cell + row, i < n, -1).to(tl.float32))
@@ -134,4 +166,4 @@ def _prepare(
     if tl.program_id(0) % (height // BLOCK) == 0:
         for q in range(count):
             ratio = smallest / tl.load(sigma + batch * count + q)
-            tl.store(rho + batch * count + q, tl.maximum(ratio * ratio, 1e-30).to(tl.float32))
+            tl.store(rho + batch * count + q, tl.maximum(ratio * ratio, _RHO_FLOOR).to(tl.float32))

@@ -12,8 +12,8 @@ import numpy as np
 
 from .simd import compiled, inlined, worker
 
-# %% ../../nbs/3_kernel/cpu/05_line.ipynb #3cb38e7e
-_REACH = 9.0
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #e5dbcd7b
+_REACH = 9.0  # bandwidths at which the Gaussian has fallen to 3e-18
 
 
 def waves_needed(span: float) -> float:
@@ -23,21 +23,26 @@ def waves_needed(span: float) -> float:
 
 _waves_needed = inlined(waves_needed)
 
-# %% ../../nbs/3_kernel/cpu/05_line.ipynb #72cd1353
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #a6da0d0a
 @compiled()
 def _boxes(x: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:
     """z and the box of each of the sorted values `x`. Boxes of different runs are not neighbours."""
-    z, box = np.zeros(len(x)), np.ones(len(x), np.int64)
-    origin, first_box = x[0], 1
+    z = np.zeros(len(x))
+    box = np.ones(len(x), np.int64)
+    origin = x[0]
+    first_box = 1
     for i in range(1, len(x)):
         if x[i] - x[i - 1] > _REACH * sigma:
-            origin, first_box = x[i], box[i - 1] + 2
+            origin = x[i]
+            first_box = box[i - 1] + 2
         z[i] = (x[i] - origin) / sigma
         box[i] = first_box + int(z[i] * (1 / _REACH))
     return z, box
 
-# %% ../../nbs/3_kernel/cpu/05_line.ipynb #7d63a4d3
-_U, _REAL, _IMAG, _TURN_REAL, _TURN_IMAG, _WITNESS, _SLOPE = range(7)  # the rows of `state`
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #d70dfc00
+_STATE = 7  # the rows of `state`
+_U, _REAL, _IMAG, _TURN_REAL, _TURN_IMAG, _WITNESS, _SLOPE = range(_STATE)
+_DEGREE = 22  # of the Taylor sums, which is exact in float64 up to π/2
 
 
 @worker
@@ -48,16 +53,17 @@ def _set_turns(state: np.ndarray, period: float) -> None:
         turns = turn_real[i] * (1 / period)
         half = math.pi * (turns - np.rint(turns))  # half the angle, within ±π/2
         sine = cosine = 1.0
-        for k in range(22, 0, -2):
+        for k in range(_DEGREE, 0, -2):
             sine = 1 - sine * (half * half) * (1 / (k * (k + 1)))
             cosine = 1 - cosine * (half * half) * (1 / (k * (k - 1)))
         turn_real[i], turn_imag[i] = -2 * (half * sine) ** 2, 2 * half * sine * cosine
 
-
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #c0c9c02c
 @worker
 def _send(state: np.ndarray, start: int, stop: int) -> complex:
     """Move a slice of rows on to the next wave, and give Σ u v."""
-    u, real, imag = state[_U, start:stop], state[_REAL, start:stop], state[_IMAG, start:stop]
+    u = state[_U, start:stop]
+    real, imag = state[_REAL, start:stop], state[_IMAG, start:stop]
     turn_real, turn_imag = state[_TURN_REAL, start:stop], state[_TURN_IMAG, start:stop]
     sum_real = sum_imag = 0.0
     for i in range(len(u)):
@@ -80,12 +86,13 @@ def _receive(
         witness[i] += real[i] * (wave.real + mass) + imag[i] * wave.imag + wave.real
         slope[i] += frequency * ((real[i] + 1) * wave.imag - imag[i] * (wave.real + mass))
 
-# %% ../../nbs/3_kernel/cpu/05_line.ipynb #ed41a9dc
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #58bdcb26
 @compiled()
 def _slices(cell: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows in order of cell, and the edges of the slices in that order."""
     n = len(cell)
-    starts, order = np.zeros(n + 1, np.int64), np.empty(n, np.int64)
+    starts = np.zeros(n + 1, np.int64)
+    order = np.empty(n, np.int64)
     for c in cell:
         starts[c + 1] += 1
     for c in range(n):
@@ -93,15 +100,16 @@ def _slices(cell: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     for i in range(n):
         order[starts[cell[i]]] = i
         starts[cell[i]] += 1
-    edges, count = starts, 1
+    edges = starts  # its room is free again
     edges[0] = 0
+    count = 1
     for k in range(1, n + 1):
         if k == n or cell[order[k]] != cell[order[k - 1]] or box[order[k]] != box[order[k - 1]]:
             edges[count] = k
             count += 1
     return order, edges[:count]
 
-# %% ../../nbs/3_kernel/cpu/05_line.ipynb #f1d23b46
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #ab336727
 @inlined
 def _exchange(
     sent: np.ndarray,
@@ -115,7 +123,8 @@ def _exchange(
     for s in range(len(sent)):
         by_box[box[s]] += sent[s]
     for s in range(len(sent)):
-        near, b = sent[s], box[s]
+        near = sent[s]
+        b = box[s]
         if s > 0 and cell[s - 1] == cell[s] and box[s - 1] == b - 1:
             near += sent[s - 1]
         if s + 1 < len(sent) and cell[s + 1] == cell[s] and box[s + 1] == b + 1:
@@ -124,7 +133,7 @@ def _exchange(
     for b in box:
         by_box[b] = 0
 
-# %% ../../nbs/3_kernel/cpu/05_line.ipynb #8fa3c4bf
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #be4ea0fd
 @compiled()
 def _sum_stratum(
     state: np.ndarray,
@@ -138,7 +147,9 @@ def _sum_stratum(
     """Fill in the witness and its slope for the slices of one stratum."""
     count = len(cell)
     sent, heard = np.empty(count, np.complex128), np.empty(count, np.complex128)
-    near, by_cell, in_stratum = np.empty(count), np.zeros(cell[-1] - cell[0] + 1), 0.0
+    near = np.empty(count)
+    by_cell = np.zeros(cell[-1] - cell[0] + 1)
+    in_stratum = 0.0
     for s in range(count):
         sent[s] = mass = state[_U, edges[s] : edges[s + 1]].sum()
         by_cell[cell[s] - cell[0]] += mass
@@ -158,7 +169,7 @@ def _sum_stratum(
         for s in range(count):
             _receive(state, edges[s], edges[s + 1], c * heard[s], c * near[s], m * step)
 
-# %% ../../nbs/3_kernel/cpu/05_line.ipynb #f044d32b
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #5b50854e
 @compiled()
 def _sum_waves(
     z: np.ndarray,
@@ -171,50 +182,61 @@ def _sum_waves(
     """Write the witness and u times its slope in z. No two near rows are over `span` apart."""
     u, own, cell, stratum = pairs
     order, edges = _slices(cell, box)
-    state, by_box = np.zeros((7, len(z))), np.zeros(box[-1] + 2, np.complex128)
+    state = np.zeros((_STATE, len(z)))
+    by_box = np.zeros(box[-1] + 2, np.complex128)
     for k, i in enumerate(order):
-        state[_U, k], state[_TURN_REAL, k] = u[i], z[i]
+        state[_U, k] = u[i]
+        state[_TURN_REAL, k] = z[i]
     _set_turns(state, span + _REACH)
-    heads, first = order[edges[:-1]], 0
+    heads = order[edges[:-1]]  # the first row of each slice
+    first = 0
     for last in range(1, len(heads) + 1):
         if last == len(heads) or stratum[heads[last]] != stratum[heads[first]]:
-            rows, cells = heads[first:last], own[heads[first]] + 1
+            rows = heads[first:last]
+            cells = own[heads[first]] + 1
             _sum_stratum(state, edges[first:], cell[rows], box[rows], cells, span, by_box)
             first = last
     for k, i in enumerate(order):
-        witness[i], slope[i] = state[_WITNESS, k], u[i] * state[_SLOPE, k]
+        witness[i] = state[_WITNESS, k]
+        slope[i] = u[i] * state[_SLOPE, k]
 
-# %% ../../nbs/3_kernel/cpu/05_line.ipynb #d95b16f1
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #913e665b
 def _one_bandwidth(x: np.ndarray, pairs: tuple, sigma: float) -> np.ndarray:
     """The witness and the gradient, stacked, for float64 values `x`."""
-    found, low = np.empty((2, len(x))), x.min()
+    found = np.empty((2, len(x)))
+    witness, slope = found
+    low = x.min()
     span = float(x.max() - low) / sigma
     if span <= 2 * _REACH:
-        _sum_waves((x - low) / sigma, np.ones(len(x), np.int64), pairs, span, *found)
+        _sum_waves((x - low) / sigma, np.ones(len(x), np.int64), pairs, span, witness, slope)
     else:
         order = x.argsort()
         z, box = _boxes(x.take(order), sigma)
         in_order = tuple(part.take(order) for part in pairs)
-        _sum_waves(z, box, in_order, min(z.max(), 2 * _REACH), *found)
+        _sum_waves(z, box, in_order, min(z.max(), 2 * _REACH), witness, slope)
         for row in found:
             row.put(order, row.copy())
-    found[1] *= 2 / sigma
+    slope *= 2 / sigma
     return found
+
+# %% ../../nbs/3_kernel/cpu/05_line.ipynb #07c45707
+_LARGEST = np.float64(1e300)  # up to here, no difference of two rows overflows
 
 
 def line_pass(
     x: np.ndarray, pairs: tuple, sigma: np.ndarray, witness: np.ndarray, gradient: np.ndarray
 ) -> bool:
     """Fill the outputs for `x` shaped (B, n, 1), or return False if tiles should do the work."""
-    if not np.abs(x).max() < np.float64(1e300):
+    if not np.abs(x).max() < _LARGEST:
         return False  # tiles know what to do with NaN
-    for b, bandwidths in enumerate(sigma.tolist()):
-        values, own_pairs = x[b, :, 0].astype(np.float64), tuple(part[b] for part in pairs)
-        found = _one_bandwidth(values, own_pairs, bandwidths[0])
-        for bandwidth in bandwidths[1:]:
+    for b, (first, *others) in enumerate(sigma.tolist()):
+        values = x[b, :, 0].astype(np.float64)
+        own_pairs = tuple(part[b] for part in pairs)
+        found = _one_bandwidth(values, own_pairs, first)
+        for bandwidth in others:
             found += _one_bandwidth(values, own_pairs, bandwidth)
-        found /= len(bandwidths)
-        witness[b] = found[0]
+        found /= 1 + len(others)
+        witness[b], slope = found
         if gradient.size:
-            gradient[b, :, 0] = found[1]
+            gradient[b, :, 0] = slope
     return True

@@ -17,18 +17,50 @@ from numba.extending import intrinsic
 
 from .simd import VECTOR_BYTES, broadcast, lane_count
 
-# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #636f40e8
+# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #53fc54a4
 ROWS = VECTOR_BYTES // 16
+_CACHE_LINE = 64  # bytes
+_FAR_STRIDE = 64  # beyond so many elements a step, we don't count on the processor to look ahead
+_STEPS_AHEAD = 8  # time for a line to arrive before it is needed
 
 
 def _prefetch(builder: Any, pointer: Any, offset: int) -> None:
-    byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+    """Ask for the memory `offset` bytes past `pointer`, without waiting for it."""
+    byte = ir.IntType(8).as_pointer()
+    word = ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
     prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     address = builder.gep(builder.bitcast(pointer, byte), [cgutils.intp_t(offset)])
-    builder.call(prefetch, [address, word(0), word(3), word(1)])
+    for_reading, keep_close, is_data = word(0), word(3), word(1)
+    builder.call(prefetch, [address, for_reading, keep_close, is_data])
+
+# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #df8e9447
+def _emit_targets(
+    context: Any, builder: Any, kind: Any, out: Any, top: Any, height: int, width: int
+) -> list:
+    """Pointers to `height` rows of the output, from `top` down, as vectors."""
+    vector = ir.VectorType(context.get_data_type(kind.dtype), width)
+    targets = []
+    for row in range(height):
+        corner = [builder.add(top, cgutils.intp_t(row)), cgutils.intp_t(0)]
+        target = cgutils.get_item_pointer(context, builder, kind, out, corner)
+        targets.append(builder.bitcast(target, vector.as_pointer()))
+        for line in range(0, width * kind.dtype.bitwidth // 8, _CACHE_LINE):
+            _prefetch(builder, target, line)
+    return targets
 
 
+def _emit_stores(builder: Any, targets: list, sums: list, out_type: Any, add: Any) -> None:
+    with builder.if_else(add) as branches:
+        for branch, adding in zip(branches, (True, False), strict=True):
+            with branch:
+                for target, slot in zip(targets, sums, strict=True):
+                    result = builder.fpext(builder.load(slot), out_type)
+                    if adding:
+                        result = builder.fadd(builder.load(target, align=4), result)
+                    builder.store(result, target, align=4)
+
+# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #6b50d6ea
 def _emit_product(
     context: Any,
     builder: Any,
@@ -43,46 +75,42 @@ def _emit_product(
 
     `factors` gives the two vectors to multiply, from those of A and B and the row of the output.
     """
-    kinds, (row_stride, stride, add), index = signature.args[:3], args[3:6], cgutils.intp_t
-    out, a, b = (
-        context.make_array(k)(context, builder, v) for k, v in zip(kinds, args, strict=False)
-    )
-    out_type, _, b_type = (ir.VectorType(context.get_data_type(k.dtype), width) for k in kinds)
+    index = cgutils.intp_t
+    out_kind, a_kind, b_kind, *_ = signature.args
+    out, a, b, row_stride, stride, add, *_ = args
+    out = context.make_array(out_kind)(context, builder, out)
+    a = context.make_array(a_kind)(context, builder, a)
+    b = context.make_array(b_kind)(context, builder, b)
+    out_type = ir.VectorType(context.get_data_type(out_kind.dtype), width)
+    b_type = ir.VectorType(context.get_data_type(b_kind.dtype), width)
     depth = builder.extract_value(b.shape, 0)
     b_rows = builder.bitcast(b.data, b_type.as_pointer())
     with cgutils.for_range_slice(builder, *span, index(height)) as (top, _):
-        targets = []
-        for row in range(height):
-            corner = [builder.add(top, index(row)), index(0)]
-            target = cgutils.get_item_pointer(context, builder, kinds[0], out, corner)
-            targets.append(builder.bitcast(target, out_type.as_pointer()))
-            for line in range(0, width * kinds[0].dtype.bitwidth // 8, 64):
-                _prefetch(builder, target, line)  # it arrives while the sums are made
+        targets = _emit_targets(context, builder, out_kind, out, top, height, width)
         sums = [cgutils.alloca_once_value(builder, b_type(None)) for _ in targets]
         with cgutils.for_range(builder, depth) as step:
             b_row = builder.load(builder.gep(b_rows, [step.index]), align=4)
             start = builder.add(builder.mul(top, row_stride), builder.mul(step.index, stride))
             column = builder.gep(a.data, [start])
-            with builder.if_then(builder.icmp_signed(">", stride, index(64))):
-                _prefetch(builder, builder.gep(column, [builder.mul(stride, index(8))]), 0)
+            with builder.if_then(builder.icmp_signed(">", stride, index(_FAR_STRIDE))):
+                ahead = builder.mul(stride, index(_STEPS_AHEAD))
+                _prefetch(builder, builder.gep(column, [ahead]), 0)
             for row, slot in enumerate(sums):
                 a_value = builder.load(builder.gep(column, [builder.mul(row_stride, index(row))]))
                 a_row = broadcast(builder, a_value, width)
                 pair = factors(a_row, b_row, builder.add(top, index(row)))
                 product = builder.fmul(*pair, flags=["contract"])
                 builder.store(builder.fadd(builder.load(slot), product, flags=["contract"]), slot)
-        with builder.if_else(add) as branches:
-            for branch, adding in zip(branches, (True, False), strict=True):
-                with branch:
-                    for target, slot in zip(targets, sums, strict=True):
-                        result = builder.fpext(builder.load(slot), out_type)
-                        if adding:
-                            result = builder.fadd(builder.load(target, align=4), result)
-                        builder.store(result, target, align=4)
+        _emit_stores(builder, targets, sums, out_type, add)
 
-# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #5b77c5bc
-def _extent(context: Any, builder: Any, kind: Any, array: Any, axis: int) -> Any:
-    return builder.extract_value(context.make_array(kind)(context, builder, array).shape, axis)
+# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #2f8c2f14
+def _extents(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
+    """The rows of the output, and the columns of B."""
+    out_kind, _, b_kind, *_ = signature.args
+    out, _, b, *_ = args
+    rows = builder.extract_value(context.make_array(out_kind)(context, builder, out).shape, 0)
+    columns = builder.extract_value(context.make_array(b_kind)(context, builder, b).shape, 1)
+    return rows, columns
 
 
 @intrinsic
@@ -93,9 +121,9 @@ def matmul(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, a
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        width, index = lane_count(b), cgutils.intp_t
-        rows = _extent(context, builder, out, args[0], 0)
-        columns = _extent(context, builder, b, args[2], 1)
+        index = cgutils.intp_t
+        width = lane_count(b)
+        rows, columns = _extents(context, builder, signature, args)
         blocks = partial(_emit_product, context, builder, signature, args)
         with builder.if_else(builder.icmp_signed("==", columns, index(width))) as (full, half):
             with full:
@@ -107,7 +135,7 @@ def matmul(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, a
 
     return types.void(out, a, b, types.intp, types.intp, types.boolean), emit
 
-# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #99f2c9c3
+# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #95bbcf9a
 @intrinsic
 def _distances(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, add: Any) -> Any:
     """Like `matmul`, for the squared distances of the rows of `a` from the columns of `b`."""
@@ -116,12 +144,13 @@ def _distances(typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: An
         def step_twice(a_row: Any, b_row: Any, row: Any) -> tuple:
             return (builder.fsub(b_row, a_row),) * 2
 
-        span = cgutils.intp_t(0), _extent(context, builder, out, args[0], 0)
+        rows, _ = _extents(context, builder, signature, args)
+        span = cgutils.intp_t(0), rows
         _emit_product(context, builder, signature, args, lane_count(b), ROWS, span, step_twice)
 
     return types.void(out, a, b, types.intp, types.intp, types.boolean), emit
 
-# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #ff322385
+# %% ../../nbs/3_kernel/cpu/02_matmul.ipynb #a3ba4797
 @intrinsic
 def _matmul_from(
     typer: Any, out: Any, a: Any, b: Any, row_stride: Any, stride: Any, add: Any, origin: Any
@@ -129,15 +158,17 @@ def _matmul_from(
     """Like `matmul`, but row i of the output sees `b - origin[i]`. `origin` is contiguous."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        origins = context.make_array(origin)(context, builder, args[6]).data
+        *_, given_origin = args
+        origins = context.make_array(origin)(context, builder, given_origin).data
 
         def from_origin(a_row: Any, b_row: Any, row: Any) -> tuple:
             pointer = builder.gep(builder.bitcast(origins, b_row.type.as_pointer()), [row])
             return a_row, builder.fsub(b_row, builder.load(pointer, align=4))
 
-        width, index = lane_count(b), cgutils.intp_t
-        span = index(0), _extent(context, builder, out, args[0], 0)
-        columns = _extent(context, builder, b, args[2], 1)
+        index = cgutils.intp_t
+        width = lane_count(b)
+        rows, columns = _extents(context, builder, signature, args)
+        span = index(0), rows
         blocks = partial(_emit_product, context, builder, signature, args)
         with builder.if_else(builder.icmp_signed("==", columns, index(width))) as (full, half):
             with full:

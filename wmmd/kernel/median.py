@@ -16,11 +16,12 @@ from .matmul import _distances
 from .simd import VECTOR_BYTES, compiled, fill, lanes, load, total, where, worker
 from .tiles import DEPTH
 
-# %% ../../nbs/3_kernel/cpu/08_median.ipynb #c5969f6c
+# %% ../../nbs/3_kernel/cpu/08_median.ipynb #b13f6be1
 @worker
 def _fill_strip(x: np.ndarray, n: int, block: int, strip: np.ndarray, turned: np.ndarray) -> None:
     """The strip for one block of `x`, whose first `n` rows are real. `turned` is room to work in."""
-    lane, d = lanes(x), x.shape[1]
+    lane = lanes(x)
+    d = x.shape[1]
     left = block * lane
     for low in range(0, d, DEPTH):
         depth = min(DEPTH, d - low)
@@ -99,13 +100,14 @@ def _with_above(values: np.ndarray, count: int) -> float:
             bits[0] -= (1 << place) - 1
     return level[0]
 
-# %% ../../nbs/3_kernel/cpu/08_median.ipynb #41f91a2d
+# %% ../../nbs/3_kernel/cpu/08_median.ipynb #425b9e9f
 _LEAST_SQUARE = 1e-25  # well clear of where float32 starts to lose digits
 
 
 def _quick_median(x: np.ndarray) -> float | None:
     """The median non-zero distance between the rows, or None if it is beyond their type's range."""
-    (n, d), lane = x.shape, VECTOR_BYTES // x.itemsize
+    n, d = x.shape
+    lane = VECTOR_BYTES // x.itemsize
     padded = np.concatenate([x, np.zeros((-n % lane, d), x.dtype)]) if n % lane else x
     size = len(padded) * (len(padded) + lane) // 2
 

@@ -31,7 +31,7 @@ from .pairs import pair_up, unbiased_correction
 from .reference import reference_mmd2
 from .torch_tiles import _has_float64
 
-# %% ../../nbs/3_kernel/10_mmd.ipynb #fd75bd1e
+# %% ../../nbs/3_kernel/10_mmd.ipynb #036feeb3
 def _require(condition: Tensor, message: str) -> None:
     def check(holds: Tensor) -> Tensor:
         every = holds if holds.numel() == 1 else holds.all()
@@ -43,7 +43,7 @@ def _require(condition: Tensor, message: str) -> None:
 
     _outside_transforms(check, condition)
 
-
+# %% ../../nbs/3_kernel/10_mmd.ipynb #9191348c
 def _home(x: Tensor) -> torch.device:
     """Where labels, weights and bandwidths are kept: with `x`, if float64 is to be had there."""
     return x.device if _has_float64(x.device) else torch.device("cpu")
@@ -72,8 +72,8 @@ def _labels(name: str, values: Any, x: Tensor) -> Tensor:
         _require(labels == labels.round(), f"{name} must be labels, but has fractions or NaN")
     return labels if labels.dtype == torch.int64 else labels.long()
 
-# %% ../../nbs/3_kernel/10_mmd.ipynb #a11930c6
-_MEDIAN_ROWS = 1024
+# %% ../../nbs/3_kernel/10_mmd.ipynb #14a34ac8
+_MEDIAN_ROWS = 1024  # half a million distances are plenty for a median
 
 
 def _thinned(x: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ def _medians(x: Tensor, quick: bool) -> Tensor:
         found = torch.stack([median_distance(rows) for rows in problems])
     return found.view(x.shape[:-2])
 
-# %% ../../nbs/3_kernel/10_mmd.ipynb #2ed52271
+# %% ../../nbs/3_kernel/10_mmd.ipynb #11bbd034
 def _check_sigma(sigma: Any) -> None:
     """Refuse anything but "median" or positive, finite bandwidths."""
     if type(sigma) in (float, int) and 0 < sigma < math.inf:
@@ -132,7 +132,7 @@ def _listed(sigma: Any) -> list:
     sigma = sigma.tolist() if isinstance(sigma, np.ndarray) else sigma
     return list(sigma) if isinstance(sigma, list | tuple) else [sigma]
 
-
+# %% ../../nbs/3_kernel/10_mmd.ipynb #fe6d5340
 def _bandwidths(sigma: Any, x: Tensor, quick: bool = False) -> Tensor:
     """The bandwidths of each problem of the batch `x`, shaped (B, bandwidths)."""
     if isinstance(sigma, str):
@@ -161,7 +161,7 @@ def _choose(backend: str, x: Tensor) -> str:
         raise ValueError("backend='triton' takes float32 or less, not float64: use backend='torch'")
     return backend
 
-# %% ../../nbs/3_kernel/10_mmd.ipynb #f2f3a68e
+# %% ../../nbs/3_kernel/10_mmd.ipynb #6dd0487e
 _BAD_WEIGHTS = "weights must be finite and not negative"
 
 
@@ -182,7 +182,7 @@ def _short_cpu(
         widths = _bandwidths(sigma, x if x.ndim == 3 else x[None], True).contiguous().numpy()
     return _kernel("direct").direct_mmd2(x, groups, weights, strata, widths)
 
-
+# %% ../../nbs/3_kernel/10_mmd.ipynb #f6b10884
 def _short_triton(
     x: Tensor, groups: Tensor, weights: Tensor | None, strata: Tensor | None, sigma: Any
 ) -> Tensor:
@@ -193,7 +193,8 @@ def _short_triton(
     pairs, valid = _kernel("gpu_labels")._triton_pair_up(*per_row)
     if weights is not None:
         _require(valid, _BAD_WEIGHTS)
-    widths, want_gradient = _bandwidths(sigma, points), x.requires_grad and torch.is_grad_enabled()
+    widths = _bandwidths(sigma, points)
+    want_gradient = x.requires_grad and torch.is_grad_enabled()
     value, _, gradient = _kernel("gpu")._launch(points, pairs, widths.contiguous(), want_gradient)
     value = value.view(x.shape[:-2]).detach()  # autograd forbids changing a view in place
     return _with_gradient(x, (value, gradient.view(x.shape))) if want_gradient else value
@@ -234,10 +235,10 @@ def _general(
 
 _SHORT_WAYS = {"cpu": _short_cpu, "triton": _short_triton}
 
-# %% ../../nbs/3_kernel/10_mmd.ipynb #3937a566
+# %% ../../nbs/3_kernel/10_mmd.ipynb #250963c6
 Sigma = float | Sequence[float] | Tensor | str
 
-
+# %% ../../nbs/3_kernel/10_mmd.ipynb #8814e3e4
 def mmd2(
     x: Tensor,
     groups: Any,
@@ -264,7 +265,8 @@ def mmd2(
         raise ValueError(
             f"x must be real, not empty, and (n,), (n, d) or (B, n, d), not {x.dtype} {tuple(x.shape)}"
         )
-    device, backend = x.device, _choose(backend, x)
+    device = x.device
+    backend = _choose(backend, x)
     x = x[:, None] if x.ndim == 1 else x
     x = x if x.dtype in (torch.float32, torch.float64) else x.float()
     x = x.cpu() if backend == "cpu" and not x.is_cpu else x
@@ -272,14 +274,25 @@ def mmd2(
     strata = None if strata is None else _labels("strata", strata, x)
     weights = None if weights is None else _per_row("weights", weights, x)
     _check_sigma(sigma)
-    value, is_short = None, not unbiased and not torch.compiler.is_compiling()
+    value = None
+    is_short = not unbiased and not torch.compiler.is_compiling()
     if is_short and backend in _SHORT_WAYS and _is_plain(x, weights):
         value = _SHORT_WAYS[backend](x, groups, weights, strata, sigma)
     if value is None:
         value = _general(x, groups, weights, strata, sigma, unbiased, backend)
     return value if value.device == device else value.to(device)
 
-# %% ../../nbs/3_kernel/10_mmd.ipynb #a1d49a57
+# %% ../../nbs/3_kernel/10_mmd.ipynb #c8e68f5b
+def _from_all_ranks(x: Tensor, groups: Any, weights: Any, strata: Any) -> list[Any]:
+    if x.ndim > 2 or not isinstance(groups, Tensor) or not isinstance(strata, Tensor | None):
+        raise ValueError("across ranks, x must be (n,) or (n, d), and groups and strata tensors")
+    x = x[:, None] if x.ndim == 1 else x
+    groups = _labels("groups", groups, x)
+    weights = None if weights is None else _per_row("weights", weights, x).double()
+    strata = None if strata is None else _labels("strata", strata, x)
+    return gather_rows([x, groups, weights, strata])
+
+# %% ../../nbs/3_kernel/10_mmd.ipynb #26ed75a2
 class MMDLoss(nn.Module):
     """`mmd2` with its settings fixed, to add to a training loss.
 
@@ -297,28 +310,14 @@ class MMDLoss(nn.Module):
     ) -> None:
         super().__init__()
         _check_sigma(sigma)
-        self.sigma, self.unbiased, self.backend, self.distributed = (
-            sigma,
-            unbiased,
-            backend,
-            distributed,
-        )
+        self.sigma = sigma
+        self.unbiased = unbiased
+        self.backend = backend
+        self.distributed = distributed
 
     def forward(self, x: Tensor, groups: Any, weights: Any = None, strata: Any = None) -> Tensor:
         if self.distributed and _in_process_group():
-            if (
-                x.ndim > 2
-                or not isinstance(groups, Tensor)
-                or not isinstance(strata, Tensor | None)
-            ):
-                raise ValueError(
-                    "across ranks, x must be (n,) or (n, d), and groups and strata tensors"
-                )
-            x = x[:, None] if x.ndim == 1 else x
-            groups = _labels("groups", groups, x)
-            weights = None if weights is None else _per_row("weights", weights, x).double()
-            strata = None if strata is None else _labels("strata", strata, x)
-            x, groups, weights, strata = gather_rows([x, groups, weights, strata])
+            x, groups, weights, strata = _from_all_ranks(x, groups, weights, strata)
         return mmd2(
             x,
             groups,

@@ -19,12 +19,15 @@ from torch.autograd import forward_ad
 from .pairs import Pairs
 from .torch_tiles import _torch_pass
 
-# %% ../../nbs/3_kernel/08_op.ipynb #41b288a4
+# %% ../../nbs/3_kernel/08_op.ipynb #af34c622
+_LEAST_CAPABILITY = (8, 0)  # sm_80, the oldest card that the tests compile for
+
+
 @cache
 def _triton_serves(device: torch.device) -> bool:
     if find_spec("triton") is None or torch.version.hip:
         return False
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
         return False
     try:
         from wmmd.kernel.gpu import _launch
@@ -47,7 +50,7 @@ def _best_backend(x: Tensor) -> str:
     fits = x.is_cuda and x.dtype != torch.float64
     return "triton" if fits and _triton_serves(x.device) else "torch"
 
-# %% ../../nbs/3_kernel/08_op.ipynb #9a407bc8
+# %% ../../nbs/3_kernel/08_op.ipynb #56683b70
 def _forward(
     x: Tensor,
     u: Tensor,
@@ -75,12 +78,14 @@ def _forward(
         witness, gradient = map(torch.from_numpy, arrays)
     return (pairs.u * witness).sum(-1), witness, gradient
 
-
+# %% ../../nbs/3_kernel/08_op.ipynb #4d1e00d8
 def _shapes(x: Tensor, u: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *_, want_gradient = rest
     batch, n, d = x.shape
-    return u.new_empty(batch), u.new_empty(batch, n), x.new_empty(batch, n if rest[-1] else 0, d)
+    gradient = x.new_empty(batch, n if want_gradient else 0, d)
+    return u.new_empty(batch), u.new_empty(batch, n), gradient
 
-# %% ../../nbs/3_kernel/08_op.ipynb #a8c70fa6
+# %% ../../nbs/3_kernel/08_op.ipynb #712dcd32
 class FirstOrderOnly(torch.autograd.Function):
     """Passes a derivative on, and fails if that is differentiated in turn."""
 
@@ -102,28 +107,34 @@ class FirstOrderOnly(torch.autograd.Function):
 
     jvp = backward
 
-# %% ../../nbs/3_kernel/08_op.ipynb #945685e6
+# %% ../../nbs/3_kernel/08_op.ipynb #2add37de
 def _is_transformed() -> bool:
     """Whether this runs under `torch.func` or forward-mode autograd."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+_FOR_THE_REST = (None,) * 6  # the inputs after x and u
+
+
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
+    x, u, *_ = inputs
+    _, witness, gradient = output
+    ctx.mark_non_differentiable(witness, gradient)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:2], *output[1:])
+    ctx.save_for_backward(x, u, witness, gradient)
 
 
 def _backward(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple:
     if upstream is None:
-        return (None,) * 8
+        return None, None, *_FOR_THE_REST
     x, u, witness, gradient = ctx.saved_tensors
     if torch.is_grad_enabled() or _is_transformed():
         witness, gradient = (FirstOrderOnly.apply(t, x, u) for t in (witness, gradient))
     factor = upstream.to(x.dtype).to(x.device)[:, None, None]
-    to_x = gradient * factor if ctx.needs_input_grad[0] else None
-    to_u = 2 * witness * upstream[:, None] if ctx.needs_input_grad[1] else None
-    return to_x, to_u, *(None,) * 6
+    x_needs, u_needs, *_rest = ctx.needs_input_grad
+    to_x = gradient * factor if x_needs else None
+    to_u = 2 * witness * upstream[:, None] if u_needs else None
+    return to_x, to_u, *_FOR_THE_REST
 
 # %% ../../nbs/3_kernel/08_op.ipynb #ec04c364
 # Running this notebook and importing its export must not define the operator twice.
@@ -133,7 +144,12 @@ if not hasattr(torch.ops.wmmd, "pair_sum"):
     torch.library.register_fake("wmmd::pair_sum", _shapes)
     torch.library.register_autograd("wmmd::pair_sum", _backward, setup_context=_save)
 
-# %% ../../nbs/3_kernel/08_op.ipynb #33a5394d
+# %% ../../nbs/3_kernel/08_op.ipynb #24afa55b
+def _is_nested_jvp() -> bool:
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return sum(level.key().name == "Jvp" for level in levels) > 1
+
+# %% ../../nbs/3_kernel/08_op.ipynb #e4e72157
 class _Transformed(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple:
@@ -142,27 +158,24 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
         _save(ctx, inputs, output)
-        ctx.save_for_forward(*inputs[:2], *output[1:])
+        x, u, *_ = inputs
+        _, witness, gradient = output
+        ctx.save_for_forward(x, u, witness, gradient)
 
     backward = staticmethod(_backward)  # type: ignore[assignment]
 
     @staticmethod
     def jvp(ctx: Any, *steps: Tensor | None) -> tuple:
         x, u, witness, gradient = ctx.saved_tensors
-        if (
-            sum(
-                level.key().name == "Jvp"
-                for level in torch._C._functorch.get_interpreter_stack() or ()
-            )
-            > 1
-        ):
+        x_step, u_step, *_ = steps
+        if _is_nested_jvp():
             FirstOrderOnly.backward(ctx)  # torch hides this method from an outer jvp
         witness, gradient = (FirstOrderOnly.apply(t, x, u) for t in (witness, gradient))
         change = torch.zeros_like(witness[:, 0])
-        if steps[0] is not None:
-            change = change + (gradient * steps[0]).sum((1, 2)).to(u.device)
-        if steps[1] is not None:
-            change = change + 2 * (witness * steps[1]).sum(1)
+        if x_step is not None:
+            change = change + (gradient * x_step).sum((1, 2)).to(u.device)
+        if u_step is not None:
+            change = change + 2 * (witness * u_step).sum(1)
         return change, None, None
 
     @staticmethod
@@ -175,7 +188,7 @@ class _Transformed(torch.autograd.Function):
         outputs = _Transformed.apply(*(t.flatten(0, 1) for t in stacked), backend, want_gradient)
         return tuple(t.unflatten(0, (info.batch_size, -1)) for t in outputs), (0, 0, 0)
 
-# %% ../../nbs/3_kernel/08_op.ipynb #bd89d8a8
+# %% ../../nbs/3_kernel/08_op.ipynb #82672bba
 class _Plain(torch.autograd.Function):
     @staticmethod
     def forward(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
@@ -187,35 +200,41 @@ class _Plain(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple, function: Callable, values: Tensor) -> tuple:
-        return _Plain.apply(function, values.movedim(in_dims[1], 0)), 0
+        _, axis = in_dims
+        return _Plain.apply(function, values.movedim(axis, 0)), 0
 
 
 def _outside_transforms(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
     """`function(values)`, as a constant. It must keep any leading axes."""
     return _Plain.apply(function, values.detach()) if _is_transformed() else function(values)
 
-# %% ../../nbs/3_kernel/08_op.ipynb #d0128694
+# %% ../../nbs/3_kernel/08_op.ipynb #7b823234
 def pair_sum(x: Tensor, pairs: Pairs, sigma: Tensor, backend: str) -> Tensor:
     """Σ u u S E in float64 for each problem of a batch, differentiable in x and u."""
     if _is_transformed():
-        return _Transformed.apply(x, *pairs, sigma, backend, True)[0]
+        value, _, _ = _Transformed.apply(x, *pairs, sigma, backend, True)
+        return value
     want_gradient = torch.is_grad_enabled() and (x.requires_grad or pairs.u.requires_grad)
-    return torch.ops.wmmd.pair_sum.default(x, *pairs, sigma, backend, want_gradient)[0]
+    value, _, _ = torch.ops.wmmd.pair_sum.default(x, *pairs, sigma, backend, want_gradient)
+    return value
 
-# %% ../../nbs/3_kernel/08_op.ipynb #c7513097
+# %% ../../nbs/3_kernel/08_op.ipynb #88f043cb
 _graph_is_kept = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 class _Known(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, found: tuple[Tensor, Tensor]) -> Tensor:
-        ctx.save_for_backward(x, found[1])
-        return found[0]
+        value, gradient = found
+        ctx.save_for_backward(x, gradient)
+        return value
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
         x, gradient = ctx.saved_tensors
-        factor = upstream[0] if x.ndim == 2 else upstream[0][:, None, None]
+        (factor,) = upstream
+        if x.ndim != 2:
+            factor = factor[:, None, None]
         if torch.is_grad_enabled():
             return FirstOrderOnly.apply(gradient, x, x) * factor, None
         if _graph_is_kept():
@@ -228,7 +247,7 @@ class _Known(torch.autograd.Function):
 # `_Known.apply`, less its preparations for `torch.func`.
 _with_gradient = super(torch.autograd.Function, _Known).apply  # type: ignore[misc]
 
-
+# %% ../../nbs/3_kernel/08_op.ipynb #58718d28
 def _as_numbers(weights: Tensor) -> Tensor:
     """Weights in one of the two types that the kernels are compiled for."""
     return weights if weights.dtype in (torch.float32, torch.float64) else weights.double()

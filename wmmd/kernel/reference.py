@@ -17,7 +17,7 @@ def _within(e: Tensor, p: Tensor, unbiased: bool) -> Tensor:
     off_diagonal = 1 - p.square().sum()
     return p @ e @ p / (off_diagonal if unbiased and off_diagonal > 0 else 1)
 
-# %% ../../nbs/3_kernel/01_reference.ipynb #6edb2e4a
+# %% ../../nbs/3_kernel/01_reference.ipynb #1d7476dd
 def reference_mmd2(
     x: Tensor,
     groups: Tensor,
@@ -27,7 +27,8 @@ def reference_mmd2(
     unbiased: bool = False,
 ) -> Tensor:
     """MMD² of the rows of `x` in float64, from the whole n×n matrix."""
-    x, weights = x.double(), weights.double()
+    x = x.double()
+    weights = weights.double()
     distance = torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")  # (n, n)
     exponents = torch.stack([-0.5 * (distance / s) ** 2 for s in sigma])
     # expm1's derivative is its result plus one, which has no digits left where K is tiny.

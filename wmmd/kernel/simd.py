@@ -23,7 +23,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #2f0528d5
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #56db41ff
 _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
@@ -34,7 +34,8 @@ class Vector(types.Type):
     """The numba type of `count` values of `dtype` that are worked on together."""
 
     def __init__(self, dtype: types.Type, count: int) -> None:
-        self.dtype, self.count = dtype, count
+        self.dtype = dtype
+        self.count = count
         super().__init__(f"Vector({dtype}, {count})")
 
 
@@ -44,7 +45,7 @@ class _VectorModel(models.PrimitiveModel):
         element = manager.lookup(vector.dtype).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.count))
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #4550550f
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #28706361
 _INLINED_FROM = ["pairs.py", "simd.py", "matmul.py", "tiles.py", "weigh.py"]
 
 
@@ -62,7 +63,7 @@ def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
     return decorate
 
-
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #2f27905f
 _LEAF = {
     "_nrt": False,
     "error_model": "numpy",
@@ -97,7 +98,7 @@ def _announced(dispatcher: Any) -> Any:
     dispatcher._compiler.compile = announce_and_build
     return dispatcher
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #2de74d90
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #1b1dca89
 def broadcast(builder: Any, scalar: Any, count: int) -> Any:
     """Emit a vector that holds `scalar` in every lane."""
     empty = ir.Constant(ir.VectorType(scalar.type, count), None)
@@ -111,26 +112,31 @@ def lane_count(array: types.Array) -> int:
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any, vector: Vector) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    pointer = builder.gep(data, [args[1]])
+    kind, *_ = signature.args
+    array, start, *_ = args
+    pointer = builder.gep(context.make_array(kind)(context, builder, array).data, [start])
     return builder.bitcast(pointer, context.get_value_type(vector).as_pointer())
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #e047916d
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #8a32050d
+#| exports
+
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #5c9c4a13
 @intrinsic
 def lanes(typer: Any, array: Any) -> Any:
     """`lane_count` of an array, as a constant in compiled code."""
-    return types.intp(array), lambda context, *_: context.get_constant(
-        types.intp, lane_count(array)
-    )
+    count = lane_count(array)
+    return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
 
 
 @intrinsic
 def load(typer: Any, array: Any, start: Any, like: Any) -> Any:
     """`array[start:]`, with as many lanes as a vector of the array `like` has."""
     vector = Vector(array.dtype, lane_count(like))
-    return vector(array, types.intp, like), lambda context, builder, signature, args: builder.load(
-        _address(context, builder, signature, args, vector), align=4
-    )
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args, vector), align=4)
+
+    return vector(array, types.intp, like), emit
 
 
 @intrinsic
@@ -138,11 +144,12 @@ def store(typer: Any, array: Any, start: Any, vector: Any) -> Any:
     """Write the vector to `array[start:]`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args, vector), align=4)
+        *_, value = args
+        builder.store(value, _address(context, builder, signature, args, vector), align=4)
 
     return types.void(array, types.intp, vector), emit
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #d4ab3984
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #e03fcb1b
 @intrinsic
 def transpose(typer: Any, target: Any, source: Any, top: Any, left: Any) -> Any:
     """Write the transpose of `source[top:, left:]`, half a vector square, to `target[left:, top:]`."""
@@ -152,16 +159,17 @@ def transpose(typer: Any, target: Any, source: Any, top: Any, left: Any) -> Any:
         register = context.get_value_type(Vector(source.dtype, side))
         mask = ir.VectorType(ir.IntType(32), side)
 
-        def row(which: int, r: int) -> Any:
-            kind, corner = (
-                signature.args[which],
-                [builder.add(args[3 - which], cgutils.intp_t(r)), args[2 + which]],
-            )
-            array = context.make_array(kind)(context, builder, args[which])
+        to_array, from_array, at_top, at_left = args
+
+        def row(kind: Any, value: Any, first: Any, r: int, column: Any) -> Any:
+            corner = [builder.add(first, cgutils.intp_t(r)), column]
+            array = context.make_array(kind)(context, builder, value)
             pointer = cgutils.get_item_pointer(context, builder, kind, array, corner)
             return builder.bitcast(pointer, register.as_pointer())
 
-        rows = [builder.load(row(1, r), align=4) for r in range(side)]
+        rows = [
+            builder.load(row(source, from_array, at_top, r, at_left), align=4) for r in range(side)
+        ]
         for step in (2**power for power in range(side.bit_length() - 1)):
             upper = [c + side - step if c & step else c for c in range(side)]
             masks = mask(upper), mask([c + step for c in upper])
@@ -170,11 +178,11 @@ def transpose(typer: Any, target: Any, source: Any, top: Any, left: Any) -> Any:
                     builder.shuffle_vector(rows[r], rows[r + step], m) for m in masks
                 ]
         for r in range(side):
-            builder.store(rows[r], row(0, r), align=4)
+            builder.store(rows[r], row(target, to_array, at_left, r, at_top), align=4)
 
     return types.void(target, source, types.intp, types.intp), emit
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #a3158708
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #98f00297
 def _lanewise(emit: Callable[..., Any], gives_mask: bool = False) -> Any:
     """An intrinsic of two operands, of which one at least is a vector."""
 
@@ -183,21 +191,19 @@ def _lanewise(emit: Callable[..., Any], gives_mask: bool = False) -> Any:
         vector = a if isinstance(a, Vector) else b
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            operands = [
-                value
-                if kind == vector
-                else broadcast(
-                    builder, context.cast(builder, value, kind, vector.dtype), vector.count
-                )
-                for value, kind in zip(args, signature.args, strict=True)
-            ]
+            operands = []
+            for value, kind in zip(args, signature.args, strict=True):
+                if kind != vector:
+                    scalar = context.cast(builder, value, kind, vector.dtype)
+                    value = broadcast(builder, scalar, vector.count)
+                operands.append(value)
             return emit(builder, *operands)
 
         return (Vector(types.boolean, vector.count) if gives_mask else vector)(a, b), generate
 
     return apply
 
-
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #93797d0c
 def _define(symbol: Callable[..., Any], emit: Callable[..., Any], gives_mask: bool = False) -> None:
     apply = _lanewise(emit, gives_mask)
 
@@ -215,7 +221,7 @@ _define(operator.eq, lambda ll, a, b: ll.fcmp_ordered("==", a, b), gives_mask=Tr
 _define(operator.ne, lambda ll, a, b: ll.fcmp_ordered("!=", a, b), gives_mask=True)
 _define(operator.gt, lambda ll, a, b: ll.fcmp_ordered(">", a, b), gives_mask=True)
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #f2e54827
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #50ef3771
 minimum = _lanewise(lambda ll, a, b: ll.select(ll.fcmp_ordered("<", a, b), a, b))
 maximum = _lanewise(lambda ll, a, b: ll.select(ll.fcmp_ordered(">", a, b), a, b))
 fill = _lanewise(lambda ll, like, scalar: scalar)
@@ -230,43 +236,51 @@ def where(typer: Any, mask: Any, a: Any, b: Any) -> Any:
 @intrinsic
 def bits(typer: Any, mask: Any) -> Any:
     """The mask as an integer whose lowest bit is the first lane."""
-    return types.int64(mask), lambda context, builder, signature, args: builder.zext(
-        builder.bitcast(args[0], ir.IntType(mask.count)), ir.IntType(64)
-    )
 
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(builder.bitcast(*args, ir.IntType(mask.count)), ir.IntType(64))
 
+    return types.int64(mask), emit
+
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #9c3fa9ac
 @intrinsic
 def widen(typer: Any, vector: Any) -> Any:
     """The same lanes in float64."""
     wide = Vector(types.float64, vector.count)
-    return wide(vector), lambda context, builder, signature, args: builder.fpext(
-        args[0], context.get_value_type(wide)
-    )
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fpext(*args, context.get_value_type(wide))
+
+    return wide(vector), emit
 
 
 @intrinsic
 def narrow(typer: Any, vector: Any, like: Any) -> Any:
     """The same lanes in the type of the array `like`."""
     result = Vector(like.dtype, vector.count)
-    return result(vector, like), lambda context, builder, signature, args: builder.fptrunc(
-        args[0], context.get_value_type(result)
-    )
 
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, _ = args
+        return builder.fptrunc(value, context.get_value_type(result))
 
+    return result(vector, like), emit
+
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #2badd503
 @intrinsic
 def total(typer: Any, vector: Any) -> Any:
     """The sum of the lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        scalar = args[0].type.element
+        (value,) = args
+        scalar = value.type.element
         name = f"llvm.vector.reduce.fadd.v{vector.count}f{vector.dtype.bitwidth}"
-        kind = ir.FunctionType(scalar, [scalar, args[0].type])
+        kind = ir.FunctionType(scalar, [scalar, value.type])
         reduce = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.call(reduce, [scalar(0), args[0]], fastmath=["reassoc"])
+        return builder.call(reduce, [scalar(0), value], fastmath=["reassoc"])
 
     return vector.dtype(vector), emit
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #551a05dc
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #65dca087
 @intrinsic
 def _power_of_two(typer: Any, shifted: Any) -> Any:
     """2ᵏ, where the low bits of `shifted` hold k plus the exponent's bias."""
@@ -274,8 +288,9 @@ def _power_of_two(typer: Any, shifted: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         whole = ir.VectorType(ir.IntType(info.bits), shifted.count)
-        biased = builder.bitcast(args[0], whole)
-        return builder.bitcast(builder.shl(biased, whole(info.nmant)), args[0].type)
+        (value,) = args
+        biased = builder.bitcast(value, whole)
+        return builder.bitcast(builder.shl(biased, whole(info.nmant)), value.type)
 
     return shifted(shifted), emit
 
@@ -285,18 +300,20 @@ def _is_single(typer: Any, vector: Any) -> Any:
     single = vector.dtype == types.float32
     return types.boolean(vector), lambda context, *_: context.get_constant(types.boolean, single)
 
-
+# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #8462e098
+# For each precision: the least exponent, what to add so as to round k and bias it, and the degree
+# at which the polynomial's error falls below rounding.
+_SINGLE = -64, 3 * 2**22 + 127, 7
+_DOUBLE = -600, 3 * 2**51 + 1023, 13
 _TAYLOR = np.array([1 / math.factorial(power) for power in range(14)])
 # ln 2 in two parts. The first is short enough that k times it is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #9e55352c
+
 @inlined
 def exp_and_expm1(a: Any) -> tuple[Any, Any]:
     """`exp(a)` and `exp(a) - 1` for a ≤ 0, each to about one unit in the last place."""
-    floor, rounder, degree = (
-        (-64, 3 * 2**22 + 127, 7) if _is_single(a) else (-600, 3 * 2**51 + 1023, 13)
-    )
+    floor, rounder, degree = _SINGLE if _is_single(a) else _DOUBLE
     bounded = maximum(a, floor)
     shifted = bounded * (1 / math.log(2)) + rounder
     k = shifted - rounder

@@ -6,13 +6,13 @@
 __all__ = ['HALF_NORM', 'WEIGHT', 'OWN', 'CELL', 'STRATUM', 'INDEX', 'PITCH', 'DEPTH', 'Job', 'arena_bytes', 'new_job', 'pack',
            'add_up_norms', 'is_mild', 'gram', 'reflect', 'pull', 'sum_rows', 'finish']
 
-# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #fb8bc268
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #75cb183e
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
-from .matmul import _distances, _matmul_from, matmul
+from .matmul import _CACHE_LINE, _distances, _matmul_from, matmul
 from .pairs import CLIP
 from wmmd.kernel.simd import (
     fill,
@@ -30,7 +30,7 @@ from wmmd.kernel.simd import (
     worker,
 )
 
-# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #e548d841
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #7bc7af60
 class Job(NamedTuple):
     """One problem and its workspace. N is n padded, and W is a panel's width."""
 
@@ -38,29 +38,61 @@ class Job(NamedTuple):
     sigma: float  # the smallest bandwidth
     rho: np.ndarray  # (bandwidths,) the squared ratio of the smallest to each
     u: np.ndarray  # (N,) float64
-    rows: np.ndarray  # (6, N) in x's dtype, indexed by the names below
+    rows: np.ndarray  # (facts, N) in x's dtype, indexed by the names below
     by_feature: np.ndarray  # (d / W, N, W)
     by_row: np.ndarray  # (N / W, d padded, W)
     norms: np.ndarray  # (threads, N) float64, each thread's part of ‖z‖² / 2
     tiles: np.ndarray  # (threads, side, PITCH)
-    sums: np.ndarray  # (2, N) float64: Σ u S E, and Σ u S K
+    sums: np.ndarray  # (2, N) float64, indexed by the names below
     mass: np.ndarray  # (N,) float64: Σ u S
     summary: np.ndarray  # a few numbers about the whole job, indexed by the names below
     pull: np.ndarray  # (d / W, N, W) float64: C z
     gradient: np.ndarray  # (n, d), or (0, d) if it is not wanted
 
 
-HALF_NORM, WEIGHT, OWN, CELL, STRATUM, INDEX = range(6)
-_MEAN_NORM, _LARGEST_NORM, _MAY_GIVE_UP, _GAVE_UP, _BY_DIFFERENCES = range(5)
+_FACTS = 6
+HALF_NORM, WEIGHT, OWN, CELL, STRATUM, INDEX = range(_FACTS)
+_E_SUM, _K_SUM = range(2)  # Σ u S E, and Σ u S K
+_SUMMARY = 5
+_MEAN_NORM, _LARGEST_NORM, _MAY_GIVE_UP, _GAVE_UP, _BY_DIFFERENCES = range(_SUMMARY)
+_MOST_SIDE = 256  # 256 KB of float32
 # The spare columns stop the rows of a tile from competing for one cache set.
-PITCH = 256 + 16
+PITCH = _MOST_SIDE + 16
 
-# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #0bc23b52
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #511489ee
+@numba.njit(no_cpython_wrapper=True, error_model="numpy")
+def _row_facts(x: np.ndarray, pairs: tuple, padded: int) -> tuple:
+    """A job's `u`, `rows` and `mass`."""
+    n = len(x)
+    given, own, cell, stratum = pairs
+    u, mass = np.zeros(padded), np.zeros(padded)
+    by_cell, by_stratum = np.zeros(n), np.zeros(n)
+    rows = np.zeros((_FACTS, padded), x.dtype)
+    for i in range(padded):
+        rows[INDEX, i] = i
+        rows[CELL, i] = cell[i] if i < n else -1
+        rows[STRATUM, i] = stratum[i] if i < n else -1
+    for i in range(n):
+        u[i] = given[i]
+        rows[OWN, i] = own[i]
+        rows[WEIGHT, i] = n * u[i]  # near one, so that products stay clear of underflow
+        by_cell[cell[i]] += u[i]
+        by_stratum[stratum[i]] += u[i]
+    for i in range(n):
+        in_cell = by_cell[cell[i]]
+        mass[i] = own[i] * (in_cell - u[i]) - (by_stratum[stratum[i]] - in_cell)
+    return u, rows, mass
+
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #4dfd8324
+_MOST_LANES = 32  # of any vector, and so the most padding
+
+
 def arena_bytes(n: int, d: int, threads: int) -> int:
     """Enough room for `new_job`, in either precision."""
-    return 24 * (n + 32) * (d + 32) + 8 * threads * 256 * PITCH + 64
+    copies = 3 * (n + _MOST_LANES) * (d + _MOST_LANES)  # by feature, by row, and the pull
+    return 8 * (copies + threads * _MOST_SIDE * PITCH) + _CACHE_LINE
 
-
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #376df6d8
 @numba.njit(no_cpython_wrapper=True, error_model="numpy")
 def new_job(
     x: np.ndarray,
@@ -72,61 +104,38 @@ def new_job(
     arena: np.ndarray,
 ) -> Job:
     """Lay out the workspace, and copy in the four numbers of each row."""
-    (n, d), lane, (given, own, cell, stratum) = x.shape, lanes(x), pairs
+    n, d = x.shape
+    lane = lanes(x)
     padded = -(-n // lane) * lane
     width = lane if d > lane // 2 else lane // 2
-    panels, side = -(-d // width), min(side, padded)
-    u, mass, totals = np.zeros(padded), np.zeros(padded), np.zeros((2, n))
-    rows = np.zeros((6, padded), x.dtype)
-    for i in range(padded):
-        rows[INDEX, i], rows[CELL, i], rows[STRATUM, i] = i, -1, -1
-        if i < n:
-            u[i], rows[OWN, i], rows[CELL, i], rows[STRATUM, i] = (
-                given[i],
-                own[i],
-                cell[i],
-                stratum[i],
-            )
-            rows[WEIGHT, i] = n * u[i]  # near one, so that products stay clear of underflow
-            totals[0, cell[i]] += u[i]
-            totals[1, stratum[i]] += u[i]
-    for i in range(n):
-        mass[i] = own[i] * (totals[0, cell[i]] - u[i]) - (
-            totals[1, stratum[i]] - totals[0, cell[i]]
-        )
-    smallest, rho = np.inf, np.empty(len(sigma))
+    panels = -(-d // width)
+    side = min(side, padded)
+    u, rows, mass = _row_facts(x, pairs, padded)
+    smallest = np.inf
     for bandwidth in sigma:
         smallest = min(smallest, bandwidth)
+    rho = np.empty(len(sigma))
     for q in range(len(sigma)):
         rho[q] = (smallest / sigma[q]) ** 2
 
-    size, pulled = panels * padded * width, panels if len(gradient) else 0
-    start = -np.int64(arena.ctypes.data) % 64 // 8  # the first whole cache line
+    size = panels * padded * width
+    pulled = panels if len(gradient) else 0
+    start = -np.int64(arena.ctypes.data) % _CACHE_LINE // 8  # the first whole line
     pull = arena[start : start + pulled * padded * width].reshape(pulled, padded, width)
     rest = arena[start + size :].view(x.dtype)
     by_feature = rest[:size].reshape(panels, padded, width)
     by_row = rest[size : 2 * size].reshape(padded // lane, panels * width, lane)
     tiles = rest[2 * size : 2 * size + threads * side * PITCH].reshape(threads, side, PITCH)
-    norms, sums, summary = np.zeros((threads, padded)), np.zeros((2, padded)), np.zeros(5)
+    norms = np.zeros((threads, padded))
+    sums = np.zeros((2, padded))
+    summary = np.zeros(_SUMMARY)
     return Job(
-        x,
-        smallest,
-        rho,
-        u,
-        rows,
-        by_feature,
-        by_row,
-        norms,
-        tiles,
-        sums,
-        mass,
-        summary,
-        pull,
-        gradient,
-    )
+        x, smallest, rho, u, rows, by_feature, by_row, norms, tiles, sums, mass, summary, pull, gradient
+    )  # fmt: skip
 
-# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #6ebad1eb
-_SAMPLES, _SAMPLED = 3, 24
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #02cec947
+_SAMPLES = 3  # an outlier can widen one range, but not what all share
+_SAMPLED = 24  # rows in all
 
 
 @inlined
@@ -153,16 +162,18 @@ def _amid(column: np.ndarray, mean: float) -> float:
         low, high = max(low, least), min(high, most)
     return mean if low <= mean <= high else low / 2 + high / 2
 
-# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #0a0cf65d
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #e698cc07
 @worker
 def _centre(job: Job, panel: int) -> float:
     """Fill one panel of z. The result is zero, or NaN if that part of `x` is not finite."""
-    x, (n, d), z = job.x, job.x.shape, job.by_feature[panel]
+    x = job.x
+    n, d = x.shape
+    z = job.by_feature[panel]
     start = panel * z.shape[1]
-    share, scale, clip = 1 / n, min(1 / job.sigma, np.finfo(x.dtype).max), CLIP
+    share = 1 / n
     centred = not job.summary[_BY_DIFFERENCES]
-    if not centred:
-        scale, clip = 0.5, np.inf
+    scale = min(1 / job.sigma, np.finfo(x.dtype).max) if centred else 0.5
+    clip = CLIP if centred else np.inf
     if start + lanes(x) <= d:
         mean = widen(fill(load(z[0], 0, x), 0))
         for i in range(n):  # copy first: a column of x is too scattered to stay in the cache
@@ -174,9 +185,11 @@ def _centre(job: Job, panel: int) -> float:
             store(z[i], 0, minimum(maximum((load(z[i], 0, x) - middle) * scale, -clip), clip))
         z[n:] = 0
         return total(mean * 0)
-    z[:], poison = 0, 0.0
+    z[:] = 0
+    poison = 0.0
     for k in range(d - start):
-        column, centre = x[:, start + k], 0.0
+        column = x[:, start + k]
+        centre = 0.0
         for i in range(n):
             centre += column[i] * share
         point = x.dtype.type(_amid(column, centre) * centred)
@@ -185,15 +198,20 @@ def _centre(job: Job, panel: int) -> float:
         poison += 0 * centre
     return poison
 
-# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #71a25c59
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #e5329d7d
 @worker
 def pack(job: Job, first: int, last: int, thread: int, at: int) -> None:
     """Fill both layouts for the panels from `first` up to `last`, `by_row` from feature `at` on."""
-    x, (_, padded, width), lane = job.x, job.by_feature.shape, lanes(job.x)
+    x = job.x
+    lane = lanes(x)
+    _, padded, width = job.by_feature.shape
+    norms = job.norms[thread]
     for panel in range(first, last):
-        poison, start, norms = _centre(job, panel), at + (panel - first) * width, job.norms[thread]
+        poison = _centre(job, panel)
+        start = at + (panel - first) * width
         for top in range(0, padded, lane):
-            block, turned = job.by_feature[panel, top:], job.by_row[top // lane, start:]
+            block = job.by_feature[panel, top:]
+            turned = job.by_row[top // lane, start:]
             for k in range(0, width, lane // 2):
                 for r in range(0, lane, lane // 2):
                     transpose(turned, block, r, k)
@@ -203,7 +221,7 @@ def pack(job: Job, first: int, last: int, thread: int, at: int) -> None:
                 squares = squares + z * z
             store(norms, top, load(norms, top, x) + poison + widen(squares) * 0.5)
 
-# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #ac6634bd
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #5b0a37a5
 @worker
 def add_up_norms(job: Job) -> None:
     """Join the threads' parts of the norms, once all have packed."""
@@ -222,14 +240,16 @@ def is_mild(job: Job) -> bool:
     """Whether there is one bandwidth, and so wide a one that most of K is far from zero."""
     return len(job.rho) == 1 and job.summary[_MEAN_NORM] <= 1 and not job.summary[_BY_DIFFERENCES]
 
-# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #ce8d632e
-DEPTH = 128
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #52db12b7
+DEPTH = 128  # at most 16 KB of each operand
 
 
 @worker
 def gram(job: Job, tile: np.ndarray, top: int, left: int, low: int, high: int, add: bool) -> None:
     """Write or add z·z, or else squared distances, over the features from `low` up to `high`."""
-    lane, side, padded = lanes(job.x), len(tile), len(job.u)
+    lane = lanes(job.x)
+    side = len(tile)
+    padded = len(job.u)
     height, width = min(side, padded - top), min(side, padded - left)
     for k in range(low, high, DEPTH):
         stop = min(k + DEPTH, high)
@@ -252,47 +272,58 @@ def reflect(tile: np.ndarray, size: int) -> None:
         for r in range(c // lane * lane + lane, size, lane // 2):
             transpose(tile, tile, c, r)
 
-# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #4822c97e
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #a1294202
 @worker
 def pull(
     job: Job, tile: np.ndarray, top: int, left: int, panel: int, out: np.ndarray, add: bool
 ) -> None:
     """Write or add this tile's part of C z to `out`, for one panel of features."""
-    side, padded, z = len(tile), len(job.u), job.by_feature[panel]
+    side = len(tile)
+    padded = len(job.u)
+    z = job.by_feature[panel]
     bottom, right = min(top + side, padded), min(left + side, padded)
     for k in range(left, right, DEPTH):
-        c, b, adding = tile[:, k - left :], z[k : min(k + DEPTH, right)], add or k > left
+        c = tile[:, k - left :]
+        b = z[k : min(k + DEPTH, right)]
+        adding = add or k > left
         if job.summary[_BY_DIFFERENCES]:
             _matmul_from(out[top:bottom], c, b, PITCH, 1, adding, z[top:])
         else:
             matmul(out[top:bottom], c, b, PITCH, 1, adding)
     for k in range(top, bottom if top != left else top, DEPTH):
-        turned, b = tile[k - top :], z[k : min(k + DEPTH, bottom)]
+        turned = tile[k - top :]
+        b = z[k : min(k + DEPTH, bottom)]
         if job.summary[_BY_DIFFERENCES]:
             _matmul_from(out[left:right], turned, b, 1, PITCH, True, z[left:])
         else:
             matmul(out[left:right], turned, b, 1, PITCH, True)
 
-
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #3f1ee5fc
 @worker
 def sum_rows(job: Job) -> None:
-    """Turn the second of the sums into the row sums of C, once all tiles are weighed."""
-    n, mild = len(job.x), is_mild(job)
+    """Turn the sums of K into the row sums of C, once all tiles are weighed."""
+    n = len(job.x)
+    mild = is_mild(job)
     if job.summary[_BY_DIFFERENCES]:  # each row's own term is out already
-        job.sums[1] = 0
+        job.sums[_K_SUM] = 0
         return
     for i in range(n):
-        job.sums[1, i] = (
-            n**2 * job.u[i] * (job.sums[0, i] + job.mass[i] if mild else job.sums[1, i])
-        )
+        k_sum = job.sums[_E_SUM, i] + job.mass[i] if mild else job.sums[_K_SUM, i]
+        job.sums[_K_SUM, i] = n**2 * job.u[i] * k_sum
+
+# %% ../../nbs/3_kernel/cpu/03_tiles.ipynb #94721cc8
+_HUGE = 1e300  # stands in for infinity, which would make NaN of a zero
 
 
 @worker
 def finish(job: Job, panel: int, pulled: np.ndarray) -> None:
     """Write one panel of the gradient, given its C z."""
-    x, (n, d), z = job.x, job.x.shape, job.by_feature[panel]
+    x = job.x
+    n, d = x.shape
+    z = job.by_feature[panel]
     start = panel * z.shape[1]
-    own, scale = job.sums[1], min(2 / job.sigma / len(job.rho), 1e300) / n**2
+    own = job.sums[_K_SUM]
+    scale = min(2 / job.sigma / len(job.rho), _HUGE) / n**2
     if job.summary[_BY_DIFFERENCES]:
         scale *= 2 / job.sigma
     if start + lanes(x) <= d:

@@ -5,22 +5,30 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #8d7f531a
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #e2409f02
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from .pairs import CLIP, Pairs
+from wmmd.kernel.pairs import (
+    _CLUSTER_RATIO,
+    _CLUSTER_SIZE,
+    _DUPLICATE_RATIO,
+    _LEAST_RHO,
+    _SAFE_SIZE,
+    CLIP,
+    Pairs,
+)
 
-# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #16d8db7f
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #178cda49
 def _tiles(n: int, side: int) -> Iterator[tuple[slice, slice]]:
     for top in range(0, n, side):
         for left in range(top, n, side):
             yield slice(top, top + side), slice(left, left + side)
 
-
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #e02cc11c
 def _signs(pairs: Pairs, i: slice, j: slice) -> Tensor:
     """S for rows `i` and `j`, with zeros on the diagonal."""
     _, own, cell, stratum = pairs
@@ -30,24 +38,28 @@ def _signs(pairs: Pairs, i: slice, j: slice) -> Tensor:
         signs.diagonal(0, 1, 2).zero_()
     return signs
 
-# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #c363ec49
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #4e643242
 def _by_products(z: Tensor, i: slice, j: slice, signs: Tensor) -> Tensor | None:
     """The tile's exponents, or None if a pair that counts is delicate."""
-    norms = z[:, i].square().sum(2) / 2, z[:, j].square().sum(2) / 2
-    size = norms[0][:, :, None] + norms[1][:, None]
+    half_norm_i = z[:, i].square().sum(2) / 2
+    half_norm_j = z[:, j].square().sum(2) / 2
+    size = half_norm_i[:, :, None] + half_norm_j[:, None]
     exponents = torch.baddbmm(size, z[:, i], z[:, j].mT, beta=-1).clamp_max_(0)
-    if norms[0].max() + norms[1].max() <= 2:
+    if half_norm_i.max() + half_norm_j.max() <= _SAFE_SIZE:
         return exponents
-    delicate = exponents > torch.minimum(1 / 32 - size / 64, 4 - size / 4)
+    duplicates = (_SAFE_SIZE - size) / _DUPLICATE_RATIO
+    clusters = (_CLUSTER_SIZE - size) / _CLUSTER_RATIO
+    delicate = exponents > torch.minimum(duplicates, clusters)
     return None if (delicate & (signs != 0)).any() else exponents
 
-# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #be5fa90f
-_MOST_STEPS = 2**22  # numbers held at once
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #fb101c16
+_MOST_STEPS = 2**22  # numbers held at once: 16 MB in float32
 
 
 def _half_steps(x: Tensor, i: slice, j: slice) -> Iterator[tuple[slice, Tensor]]:
     """(x[j] - x[i]) / 2, which can't overflow, for one run of the tile's rows after another."""
-    rows, columns = x[:, i] / 2, x[:, j] / 2
+    rows = x[:, i] / 2
+    columns = x[:, j] / 2
     height = max(1, _MOST_STEPS // columns.numel())
     for top in range(0, rows.shape[1], height):
         run = slice(top, top + height)
@@ -55,57 +67,59 @@ def _half_steps(x: Tensor, i: slice, j: slice) -> Iterator[tuple[slice, Tensor]]
 
 
 def _by_differences(x: Tensor, i: slice, j: slice, scale: Tensor) -> Tensor:
+    """The tile's exponents, where `scale` is 1 / σ."""
     runs = [s.mul_(2 * scale[..., None]).square_().sum(3) for _, s in _half_steps(x, i, j)]
     return torch.cat(runs, 1) / -2
 
-# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #f570746c
-_TILE = {"cpu": 2**18, "accelerator": 2**20}  # pairs: enough to fill a cache, or a card
-_FEW_STEPS = 2**24  # n²d up to which differences take a small card about a millisecond
-
-
-def _has_float64(device: torch.device) -> bool:
-    return device.type != "mps"
-
-
-def _rounds_products(device: torch.device) -> bool:
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)  # torch 2.9 on
-    return (precision or torch.get_float32_matmul_precision()) not in ("none", "ieee", "highest")
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #dc1356a6
+_CENTRE_ROWS = 16  # few enough to sort at no cost
 
 
 def _centred(x: Tensor, scale: Tensor) -> Tensor:
-    """z, about the median of some 16 rows, which an outlier does not move."""
-    sample = x[:, :: math.ceil(x.shape[1] / 16)].sort(1).values
+    """z, about the median of a sample of the rows."""
+    sample = x[:, :: math.ceil(x.shape[1] / _CENTRE_ROWS)].sort(1).values
     z = (x - sample[:, sample.shape[1] // 2, None]) * scale
     return z.clamp_(-CLIP, CLIP) + 0 * x  # clipping must not hide a NaN
 
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #edf449de
+_LEAST_EXPONENT = -64  # K is zero below this, well clear of slow subnormal numbers
+
 
 def _gaussians(exponents: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
-    """Σ ρ K and Σ E over the bandwidths. K is zero below e⁻⁶⁴, clear of slow subnormal numbers."""
+    """Σ ρ K and Σ E over the bandwidths."""
     k, e = torch.zeros_like(exponents), torch.zeros_like(exponents)
     for ratio in rho.T[..., None, None]:
         a = exponents * ratio
-        bounded = a.clamp_min(-64)
-        k.addcmul_(bounded.exp().masked_fill_(a < -64, 0), ratio)
+        bounded = a.clamp_min(_LEAST_EXPONENT)
+        k.addcmul_(bounded.exp().masked_fill_(a < _LEAST_EXPONENT, 0), ratio)
         e += bounded.expm1_()
     return k, e
 
-# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #a8c63ea8
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #8d99eb40
+_FEW_STEPS = 2**24  # n²d up to which the differences fit in four runs
+
+
 def _sum_tiles(
     x: Tensor, pairs: Pairs, scale: Tensor, rho: Tensor, want_gradient: bool, side: int
 ) -> tuple[Tensor, Tensor]:
     """The witness and the pull, both times the number of bandwidths."""
     batch, n, d = x.shape
-    u, z = pairs.u[..., None], _centred(x, scale)
+    u = pairs.u[..., None]
+    z = _centred(x, scale)
     weighted = (u * z).to(x.dtype)
-    witness, pull = torch.zeros_like(u), u.new_zeros(batch, n if want_gradient else 0, d)
+    witness = torch.zeros_like(u)
+    pull = u.new_zeros(batch, n if want_gradient else 0, d)
     is_small = not x.is_cpu and batch * n * n * d <= _FEW_STEPS
     for i, j in _tiles(n, side):
         signs = _signs(pairs, i, j)
         quick = None if is_small else _by_products(z, i, j, signs)
         k, e = _gaussians(_by_differences(x, i, j, scale) if quick is None else quick, rho)
-        k, e = k.mul_(signs), e.mul_(signs).to(u.dtype)
-        for rows, columns, k_way, e_way in [(i, j, k, e), (j, i, k.mT, e.mT)][: 1 + (i != j)]:
+        k = k.mul_(signs)
+        e = e.mul_(signs).to(u.dtype)
+        ways = [(i, j, k, e)]
+        if i != j:
+            ways.append((j, i, k.mT, e.mT))
+        for rows, columns, k_way, e_way in ways:
             witness[:, rows] += e_way @ u[:, columns]
             if want_gradient and quick is not None:
                 own_term = k_way.to(u.dtype) @ u[:, columns] * z[:, rows]
@@ -116,16 +130,32 @@ def _sum_tiles(
                     pull[:, rows][:, run] += steps.mul_(c[:, run, :, None]).sum(2) * (2 * scale)
     return witness[..., 0], pull
 
-# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #0f0befc9
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #dc676a48
+def _has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def _rounds_products(device: torch.device) -> bool:
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)  # torch 2.9 on
+    return (precision or torch.get_float32_matmul_precision()) not in ("none", "ieee", "highest")
+
+# %% ../../nbs/3_kernel/03_torch_tiles.ipynb #e6b6d2c3
+_TILE = {"cpu": 2**18, "accelerator": 2**20}  # pairs: enough to fill a cache, or a card
+_LEAST_SIDE = 64  # so that a long batch does not make the tiles tiny and many
+
+
 def _torch_pass(
     x: Tensor, pairs: Pairs, sigma: Tensor, want_gradient: bool, side: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Witness (B, n), on the device of `pairs`, and gradient (B, n, d)."""
     wide = torch.float64 if _has_float64(x.device) else torch.float32
     working = wide if _rounds_products(x.device) else x.dtype
-    side = side or max(64, math.isqrt(_TILE["cpu" if x.is_cpu else "accelerator"] // len(x)))
-    smallest, count = sigma.amin(1, keepdim=True), sigma.shape[1]
-    rho = (smallest / sigma).square().clamp_min(1e-30).to(working).to(x.device)
+    area = _TILE["cpu" if x.is_cpu else "accelerator"] // len(x)
+    side = side or max(_LEAST_SIDE, math.isqrt(area))
+    count = sigma.shape[1]
+    smallest = sigma.amin(1, keepdim=True)
+    rho = (smallest / sigma).square().clamp_min(_LEAST_RHO).to(working).to(x.device)
     scale = (1 / smallest[..., None]).clamp_max(torch.finfo(working).max / 4)
     scale = scale.to(working).to(x.device)
     parts = pairs.u.to(wide), pairs.own.to(working), pairs.cell, pairs.stratum

@@ -5,12 +5,20 @@
 # %% auto #0
 __all__ = ['weigh']
 
-# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #a00879fa
+# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #49b9832c
 import math
+from typing import Any
 
 import numpy as np
 
-from .pairs import CLIP
+from wmmd.kernel.pairs import (
+    _CLUSTER_RATIO,
+    _CLUSTER_SIZE,
+    _DUPLICATE_RATIO,
+    _LEAST_RHO,
+    _SAFE_SIZE,
+    CLIP,
+)
 from wmmd.kernel.simd import (
     bits,
     exp_and_expm1,
@@ -28,7 +36,10 @@ from wmmd.kernel.simd import (
 )
 from wmmd.kernel.tiles import (
     _BY_DIFFERENCES,
+    _E_SUM,
     _GAVE_UP,
+    _HUGE,
+    _K_SUM,
     _LARGEST_NORM,
     _MAY_GIVE_UP,
     CELL,
@@ -41,48 +52,62 @@ from wmmd.kernel.tiles import (
     is_mild,
 )
 
-# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #4f355662
+# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #c7f4d1a4
 @worker
 def _add_exactly(job: Job, i: int, j: int, mirror: bool) -> None:
     """Add the terms in K of one pair, from the difference of its rows."""
-    a, b, scale = job.x[i], job.x[j], min(1 / job.sigma, 1e300)
+    a, b = job.x[i], job.x[j]
+    scale = min(1 / job.sigma, _HUGE)
     squared = plain = scaled = 0.0
     for k in range(len(a)):
         squared += min(abs((np.float64(a[k]) - b[k]) * scale), CLIP) ** 2
     for rho in job.rho:
         kernel = math.exp(-0.5 * squared * rho)
-        plain, scaled = plain + kernel, scaled + rho * kernel
+        plain += kernel
+        scaled += rho * kernel
     sign = job.rows[OWN, i] if job.rows[CELL, i] == job.rows[CELL, j] else -1.0
     c = sign * scaled * job.u[i] * job.u[j] * len(job.x) ** 2 * scale
     width = job.pull.shape[2]
     for target, other, towards in ((i, j, c), (j, i, -c)):
-        job.sums[0, target] += sign * plain * job.u[other]
+        job.sums[_E_SUM, target] += sign * plain * job.u[other]
         if is_mild(job):
             job.mass[target] -= sign * plain * job.u[other]
         for panel in range(len(job.pull) if scaled > 0 and squared > 0 else 0):
-            out, start = job.pull[panel, target], panel * width
+            out = job.pull[panel, target]
+            start = panel * width
             for k in range(min(width, len(a) - start)):
                 out[k] += towards * (np.float64(b[start + k]) - a[start + k])
         if not mirror:
             break
 
-# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #af853a3a
+# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #16b6c366
+@inlined
+def _limits(size: Any) -> tuple[Any, Any]:
+    """A pair is delicate if its exponent is above either. `size` is a number or a vector."""
+    duplicates = _SAFE_SIZE / _DUPLICATE_RATIO - size * (1 / _DUPLICATE_RATIO)
+    clusters = _CLUSTER_SIZE / _CLUSTER_RATIO - size * (1 / _CLUSTER_RATIO)
+    return duplicates, clusters
+
+# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #e6a58fac
 @worker
 def _take_out_delicate(
     job: Job, row: np.ndarray, i: int, left: int, mirror: bool, patience: int
 ) -> int:
     """Do this row's delicate pairs exactly. Each uses up one of `patience`; the rest is returned."""
-    x, norms, stratum = job.x, job.rows[HALF_NORM], job.rows[STRATUM]
+    x = job.x
+    norms = job.rows[HALF_NORM]
+    stratum = job.rows[STRATUM]
     if mirror:  # a cheap look first: is anything near enough, even at the largest norm?
         nearest = fill(load(row, 0, x), -np.inf)
         for c in range(0, len(row), lanes(x)):
             nearest = maximum(nearest, load(row, c, x) - load(norms, left + c, x))
         most = norms[i] + job.summary[_LARGEST_NORM]
-        if not bits(nearest > norms[i] + min(1 / 32 - most / 64, 4 - most / 4)):
+        if not bits(nearest > norms[i] + min(_limits(most))):
             return patience
     for c in range(0, len(row), lanes(x)):
         size = load(norms, left + c, x) + norms[i]
-        limit = minimum(1 / 32 - size * (1 / 64), 4 - size * (1 / 4))
+        duplicates, clusters = _limits(size)
+        limit = minimum(duplicates, clusters)
         flagged = bits(minimum(load(row, c, x) - size, 0) > limit)
         for lane in range(lanes(x) if flagged else 0):
             j = left + c + lane
@@ -95,18 +120,19 @@ def _take_out_delicate(
                     _add_exactly(job, i, j, mirror)
     return patience
 
-# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #00a265a9
+# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #570d3af3
 @inlined
 def _weigh_vectors(job: Job, row: np.ndarray, i: int, left: int, mirror: bool, mild: bool) -> None:
-    x, rows, u_i = job.x, job.rows, job.u[i]
-    half_norm, weight, cell, stratum = (
-        rows[HALF_NORM, i],
-        rows[WEIGHT, i],
-        rows[CELL, i],
-        rows[STRATUM, i],
-    )
+    x = job.x
+    rows = job.rows
+    u_i = job.u[i]
+    half_norm = rows[HALF_NORM, i]
+    weight = rows[WEIGHT, i]
+    cell = rows[CELL, i]
+    stratum = rows[STRATUM, i]
     zero = fill(load(row, 0, x), 0)
-    own, e_sum, k_sum = fill(zero, rows[OWN, i]), widen(zero), widen(zero)
+    own = fill(zero, rows[OWN, i])
+    e_sum = k_sum = widen(zero)
     gain = -2 / job.sigma**2 if job.summary[_BY_DIFFERENCES] else 1.0  # the norms are then zero
     for c in range(0, len(row), lanes(x)):
         j = left + c
@@ -114,40 +140,45 @@ def _weigh_vectors(job: Job, row: np.ndarray, i: int, left: int, mirror: bool, m
         sign = where(load(rows[CELL], j, x) == cell, own, sign)
         if not mirror:
             sign = where(load(rows[INDEX], j, x) == i, zero, sign)
-        size, u_j = load(rows[HALF_NORM], j, x) + half_norm, load(job.u, j, x)
+        size = load(rows[HALF_NORM], j, x) + half_norm
+        u_j = load(job.u, j, x)
         if mild:
-            e = exp_and_expm1(load(row, c, x) - size)[1] * sign
+            _, e = exp_and_expm1(load(row, c, x) - size)
+            e = e * sign
             k = e + sign
         else:
             a = load(row, c, x) * gain - size
             k = e = zero
             for rho in job.rho:
-                k_one, e_one = exp_and_expm1(a * max(rho, 1e-30))
+                k_one, e_one = exp_and_expm1(a * max(rho, _LEAST_RHO))
                 k, e = k + k_one * rho, e + e_one
             k, e = k * sign, e * sign
             k_sum = k_sum + widen(k) * u_j
             if mirror:
-                store(job.sums[1], j, load(job.sums[1], j, x) + widen(k) * u_i)
+                store(job.sums[_K_SUM], j, load(job.sums[_K_SUM], j, x) + widen(k) * u_i)
         store(row, c, k * weight * load(rows[WEIGHT], j, x))
         e_sum = e_sum + widen(e) * u_j
         if mirror:
-            store(job.sums[0], j, load(job.sums[0], j, x) + widen(e) * u_i)
-    job.sums[0, i] += total(e_sum)
+            store(job.sums[_E_SUM], j, load(job.sums[_E_SUM], j, x) + widen(e) * u_i)
+    job.sums[_E_SUM, i] += total(e_sum)
     if not mild:
-        job.sums[1, i] += total(k_sum)
+        job.sums[_K_SUM, i] += total(k_sum)
 
-# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #e8215bbd
-_PAIRS_PER_DELICATE = 256
+# %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #61d5622d
+_PAIRS_PER_DELICATE = 256  # at a hundred times the cost, so they add under half to a tile's time
 
 
 @worker
 def weigh(job: Job, tile: np.ndarray, top: int, left: int, first: int, last: int) -> None:
     """Turn the tile's rows from `first` up to `last` into C."""
-    width, mirror, mild = min(len(tile), len(job.u) - left), top != left, is_mild(job)
+    width = min(len(tile), len(job.u) - left)
+    mirror = top != left
+    mild = is_mild(job)
     patience = (last - first) * width // (_PAIRS_PER_DELICATE if job.summary[_MAY_GIVE_UP] else 1)
     for r in range(first, last):
-        row, i = tile[r, :width], top + r
-        if job.rows[HALF_NORM, i] + job.summary[_LARGEST_NORM] > 2:
+        row = tile[r, :width]
+        i = top + r
+        if job.rows[HALF_NORM, i] + job.summary[_LARGEST_NORM] > _SAFE_SIZE:
             patience = _take_out_delicate(job, row, i, left, mirror, patience)
             if patience < 0:
                 job.summary[_GAVE_UP] = True

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/plumbing/07_cli.ipynb #43d77408
+# %% ../nbs/plumbing/07_cli.ipynb #771173b1
 import argparse
 import ctypes
 import gc
@@ -14,8 +14,8 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from itertools import count
 from pathlib import Path
@@ -26,14 +26,12 @@ if TYPE_CHECKING:
 
     from wmmd.app.report import Report
 
-# %% ../nbs/plumbing/07_cli.ipynb #ab1dd219
+# %% ../nbs/plumbing/07_cli.ipynb #4f0752ab
 def _claim(args: argparse.Namespace, *results: str) -> Path:
     """The output path, once it is certain that none of the `results` in it will be lost."""
     if args.out is None:
-        names = (
-            Path("runs") / (f"{args.command}-{k}" if k > 1 else args.command) for k in count(1)
-        )
-        return next(name for name in names if not name.exists())
+        names = (f"{args.command}-{k}" if k > 1 else args.command for k in count(1))
+        return next(Path("runs", name) for name in names if not Path("runs", name).exists())
     if args.out.exists() and args.out.is_dir() != bool(results):
         raise OSError(f"{args.out} exists, and is not a {'folder' if results else 'file'}")
     for path in [args.out / name for name in results] or [args.out]:
@@ -41,7 +39,7 @@ def _claim(args: argparse.Namespace, *results: str) -> Path:
             raise OSError(f"{path} exists: give another --out, or --overwrite")
     return args.out
 
-
+# %% ../nbs/plumbing/07_cli.ipynb #8ceb0054
 def _show(table: "pd.DataFrame") -> None:
     print(table.to_string(index=False, float_format="{:.3f}".format, na_rep="-"))
 
@@ -60,7 +58,102 @@ def _tell(report: "Report", out: Path) -> None:
         _show(table)
     print("", *report.choice, f"Wrote {out / 'report.html'} and metrics.json", sep="\n")
 
-# %% ../nbs/plumbing/07_cli.ipynb #97118e6b
+# %% ../nbs/plumbing/07_cli.ipynb #554fcd49
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _command(
+    commands: Any, name: str, run: Callable[[argparse.Namespace], None], summary: str
+) -> _Parser:
+    """The parser of a new command, which `run` carries out."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run, refuse=parser.error)
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+# %% ../nbs/plumbing/07_cli.ipynb #2df9a55d
+def _add_out(parser: _Parser, required: bool = False, default: Path | None = None) -> None:
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=required,
+        default=default,
+        metavar="DIR",
+        help="the output folder",
+    )
+
+
+def _add_overwrite(parser: _Parser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+
+
+def _add_quiet(parser: _Parser) -> None:
+    parser.add_argument("--quiet", dest="progress", action="store_false", help="show no progress")
+
+
+def _add_seed(parser: _Parser) -> None:
+    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: 0)")
+
+
+def _add_device(parser: _Parser) -> None:
+    parser.add_argument(
+        "--device",
+        metavar="NAME",
+        help="where networks run, such as cpu or cuda:1 (default: the GPU if there is one)",
+    )
+
+
+def _add_scheduler(parser: _Parser) -> None:
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", help="run the jobs on this Dask scheduler"
+    )
+
+# %% ../nbs/plumbing/07_cli.ipynb #728dec25
+def _add_table(parser: _Parser) -> None:
+    parser.add_argument(
+        "table",
+        type=Path,
+        metavar="TABLE",
+        help="a CSV, TSV, JSON Lines, Parquet or xlsx file; text may be gzipped",
+    )
+
+
+def _add_label_and_aux(parser: _Parser, required: bool) -> None:
+    parser.add_argument("--label", required=required, metavar="COL", help="the column to predict")
+    parser.add_argument(
+        "--aux",
+        required=required,
+        action="append",
+        metavar="COL",
+        help="the shortcut; repeat to cross several",
+    )
+
+
+def _add_bins(parser: _Parser) -> None:
+    parser.add_argument(
+        "--bins",
+        type=int,
+        metavar="N",
+        help="quantile bins for a continuous aux (default: 4); 0 keeps every value a group",
+    )
+
+
+def _add_decimal(parser: _Parser) -> None:
+    parser.add_argument(
+        "--decimal",
+        choices=[".", ","],
+        metavar="MARK",
+        help="the decimal mark, where a file leaves it open",
+    )
+
+# %% ../nbs/plumbing/07_cli.ipynb #9990d3c6
 def _demo(args: argparse.Namespace) -> None:
     from wmmd.app.demo import AGREEMENT, demo
     from wmmd.files import atomic
@@ -77,22 +170,130 @@ def _demo(args: argparse.Namespace) -> None:
     print('The gap is how far the background moves the score; "leaks" means that it still shows.')
     print(f"Wrote {plot}")
 
+# %% ../nbs/plumbing/07_cli.ipynb #f28f0fc8
+def _add_demo(commands: Any) -> None:
+    summary = "remove a shortcut from embedded digits, in a minute or two"
+    parser = _command(commands, "demo", _demo, summary)
+    _add_seed(parser)
+    _add_device(parser)
+    _add_overwrite(parser)
+    _add_out(parser)
+    _add_quiet(parser)
 
+# %% ../nbs/plumbing/07_cli.ipynb #b98d692b
 def _fit(args: argparse.Namespace) -> None:
     if args.table.is_dir():
-        args.label, args.aux = args.label or "label", args.aux or ["aux"]
+        args.label = args.label or "label"
+        args.aux = args.aux or ["aux"]
     elif not (args.label and args.aux):
         args.refuse(f"give --label and --aux, since {args.table} is not a folder")
     _claim(args, "model.json", "metrics.json", "report.html")
     from wmmd.app.fit import Request, fit_table
 
-    _tell(
-        fit_table(Request(**{field.name: getattr(args, field.name) for field in fields(Request)})),
-        args.out,
-    )
+    request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
+    _tell(fit_table(request), args.out)
     print(f"Saved the model in {args.out}")
 
+# %% ../nbs/plumbing/07_cli.ipynb #ec43b2fb
+def _add_inputs(parser: _Parser) -> None:
+    parser.add_argument(
+        "--image", metavar="COL", help="use only this column of image paths, relative to the table"
+    )
+    parser.add_argument("--text", metavar="COL", help="use only this column of text")
+    parser.add_argument(
+        "--backbone",
+        metavar="NAME",
+        help="a timm or Hugging Face name (default: resnet50.a1_in1k, or all-MiniLM-L6-v2 for text)",
+    )
+    parser.add_argument(
+        "--size", type=_positive, metavar="PX", help="the side that images are resized to"
+    )
+    parser.add_argument(
+        "--split", metavar="COL", help="train/val/test or 0/1/2 (default: a stratified 60/20/20)"
+    )
+    parser.add_argument(
+        "--group",
+        metavar="COL",
+        help="the patient, or other unit, whose rows are split and tested together",
+    )
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="COL",
+        help="leave a column out of the features",
+    )
+    parser.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COL",
+        help="use a column that looks like an identifier, or has stray words among its numbers",
+    )
+    parser.add_argument(
+        "--positive", metavar="CLASS", help="predict this class against all the rest"
+    )
 
+# %% ../nbs/plumbing/07_cli.ipynb #c6ef7147
+def _class_prior(text: str) -> str | list[float] | dict[str, float]:
+    if text in ("train", "uniform"):
+        return text
+    entries = [entry.rpartition("=") for entry in text.split(",")]
+    try:
+        shares = [float(share) for _, _, share in entries]
+    except ValueError:
+        message = f"{text!r} is not train, uniform, or shares such as ill=0.1,well=0.9"
+        raise argparse.ArgumentTypeError(message) from None
+    names = [name.strip() for name, _, _ in entries]
+    return dict(zip(names, shares, strict=True)) if any(names) else shares
+
+# %% ../nbs/plumbing/07_cli.ipynb #32ac128b
+def _add_training(parser: _Parser) -> None:
+    parser.add_argument(
+        "--method",
+        default="auto",
+        metavar="NAME",
+        help="auto, plain, reweighted, subsample, groupdro, dfr, wMMD-reg-T or wMMD-reg-S",
+    )
+    parser.add_argument("--finetune", action="store_true", help="train the backbone too")
+    parser.add_argument("--epochs", type=_positive, default=10, help="of fine-tuning (default: 10)")
+    parser.add_argument(
+        "--strength",
+        type=float,
+        default=1.0,
+        metavar="S",
+        help="from 0, which uses the shortcut, to 1, invariant (default: 1)",
+    )
+    parser.add_argument(
+        "--class-prior",
+        type=_class_prior,
+        metavar="SHARES",
+        help="calibrate for these class shares: train, uniform, or such as ill=0.1,well=0.9",
+    )
+    parser.add_argument(
+        "--leave-one-out",
+        action="store_true",
+        help="also test on each aux group, with models trained on the others",
+    )
+
+# %% ../nbs/plumbing/07_cli.ipynb #3c11494a
+def _add_fit(commands: Any) -> None:
+    summary = "train on a table, or on a folder of aux/label/file; write a model and a report"
+    parser = _command(commands, "fit", _fit, summary)
+    _add_table(parser)
+    _add_bins(parser)
+    _add_decimal(parser)
+    _add_seed(parser)
+    _add_device(parser)
+    _add_scheduler(parser)
+    _add_overwrite(parser)
+    _add_out(parser, required=True)
+    _add_quiet(parser)
+    _add_label_and_aux(parser, required=False)  # a folder's own layout names them
+    _add_inputs(parser)
+    _add_training(parser)
+
+# %% ../nbs/plumbing/07_cli.ipynb #fd94764e
 def _predict(args: argparse.Namespace) -> None:
     out = _claim(args)
     from wmmd.app.scores import predict_table
@@ -109,7 +310,27 @@ def _predict(args: argparse.Namespace) -> None:
     write_table(table, out)
     print(f"Wrote {len(table):,} predictions to {out}")
 
+# %% ../nbs/plumbing/07_cli.ipynb #068f379c
+def _add_predict(commands: Any) -> None:
+    summary = "add a saved model's predictions to a table, or to the list of a folder's files"
+    parser = _command(commands, "predict", _predict, summary)
+    parser.add_argument("model", type=Path, metavar="DIR", help="the folder that fit wrote")
+    _add_table(parser)
+    _add_decimal(parser)
+    _add_device(parser)
+    _add_overwrite(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the CSV to write")
+    _add_quiet(parser)
+    parser.add_argument(
+        "--column", metavar="COL", help="of images or text, if its name is not as in training"
+    )
+    parser.add_argument(
+        "--allow-mismatch",
+        action="store_true",
+        help="go on even if most of a column is unlike anything in training",
+    )
 
+# %% ../nbs/plumbing/07_cli.ipynb #82d4653c
 def _audit(args: argparse.Namespace) -> None:
     out = _claim(args, "metrics.json", "report.html")
     from wmmd.app.report import write_report
@@ -131,7 +352,63 @@ def _audit(args: argparse.Namespace) -> None:
     write_report(report, out)
     _tell(replace(report, choice=report.notes), out)
 
-# %% ../nbs/plumbing/07_cli.ipynb #e3c38f0a
+# %% ../nbs/plumbing/07_cli.ipynb #e5731826
+def _add_audit(commands: Any) -> None:
+    summary = "test whether any model's scores depend on a shortcut, given the label"
+    parser = _command(commands, "audit", _audit, summary)
+    _add_table(parser)
+    _add_label_and_aux(parser, required=True)
+    _add_bins(parser)
+    _add_decimal(parser)
+    _add_seed(parser)
+    _add_overwrite(parser)
+    _add_out(parser)
+    _add_quiet(parser)
+    parser.add_argument(
+        "--score",
+        required=True,
+        action="append",
+        metavar="COL",
+        help="the scores; repeat for more than two classes",
+    )
+    parser.add_argument(
+        "--positive",
+        metavar="CLASS",
+        help="the class that a high score means, against all the rest",
+    )
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        help="for accuracy (default: 0.5 or 0, if that divides the scores)",
+    )
+    parser.add_argument(
+        "--group", metavar="COL", help="the patient, or other unit, if one can have several rows"
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=0.2,
+        metavar="SD",
+        help="the shift that is too small to matter (default: 0.2)",
+    )
+
+# %% ../nbs/plumbing/07_cli.ipynb #7fce9a5a
+def _add_sources(parser: _Parser) -> None:
+    parser.add_argument(
+        "--birds", type=Path, metavar="DIR", help="CUB's images/ and segmentations/"
+    )
+    parser.add_argument("--scenes", type=Path, metavar="DIR", help="Places365, or land/ and water/")
+    parser.add_argument(
+        "--download", type=Path, metavar="DIR", help="fetch CUB and Places365 (26 GB) into DIR"
+    )
+    parser.add_argument(
+        "--clean-list",
+        type=Path,
+        metavar="FILE",
+        help="the clean scenes, one a line (default: model-labelled)",
+    )
+
+
 def _material(args: argparse.Namespace, needed: bool) -> Any:
     from wmmd.paper.experiment import gather
 
@@ -145,23 +422,76 @@ def _material(args: argparse.Namespace, needed: bool) -> Any:
         raise ValueError("give both --birds and --scenes, or --download FOLDER")
     return gather(birds, scenes, args.clean_list, args.progress)
 
-
+# %% ../nbs/plumbing/07_cli.ipynb #bcb58a3a
 def _generate(args: argparse.Namespace) -> None:
     out = _claim(args, "metadata.csv")
     from wmmd.data.composites import CLEAN_VARIANTS, Recipe, Simulation, write_dataset
 
-    recipe = Recipe(
-        args.seed,
-        args.flip,
-        args.positive_share,
-        CLEAN_VARIANTS if args.backgrounds == "clean" else None,
-    )
+    variants = CLEAN_VARIANTS if args.backgrounds == "clean" else None
+    recipe = Recipe(args.seed, args.flip, args.positive_share, variants)
     material = _material(args, needed=False)
     objects, scenes = material.sources(args.backgrounds)
     write_dataset(Simulation(objects, scenes, recipe), args.agreement, out, args.progress)
     print(
         f"Wrote {out / 'metadata.csv'} and a table for each test shift, from {material.description}"
     )
+
+# %% ../nbs/plumbing/07_cli.ipynb #7405081a
+def _add_generate(commands: Any) -> None:
+    summary = "composite birds, or by default digits, on backgrounds"
+    parser = _command(commands, "generate", _generate, summary)
+    _add_sources(parser)
+    _add_seed(parser)
+    _add_overwrite(parser)
+    _add_out(parser, required=True)
+    _add_quiet(parser)
+    parser.add_argument(
+        "--agreement",
+        type=float,
+        default=0.9,
+        metavar="P",
+        help="P(Y = V) in training (default: 0.9)",
+    )
+    parser.add_argument(
+        "--positive-share", type=float, metavar="P", help="the share of class 1 (default: as found)"
+    )
+    parser.add_argument(
+        "--flip",
+        type=float,
+        default=0.01,
+        metavar="P",
+        help="the share of each label to flip (default: 0.01)",
+    )
+    parser.add_argument("--backgrounds", choices=["clean", "noisy"], default="clean")
+
+# %% ../nbs/plumbing/07_cli.ipynb #64b701c7
+_MOST_WORKERS = 8  # each holds its own torch, and its own copy of the data
+
+
+def _add_workers(parser: _Parser) -> None:
+    parser.add_argument(
+        "--workers",
+        type=_positive,
+        help="local processes (default: one a core up to 8, or one on a GPU)",
+    )
+
+
+def _workers(args: argparse.Namespace) -> int:
+    import torch
+
+    from wmmd.device import best_device
+
+    if args.workers:
+        return args.workers
+    return min(torch.get_num_threads(), _MOST_WORKERS) if best_device() == "cpu" else 1
+
+# %% ../nbs/plumbing/07_cli.ipynb #31761c55
+def _show_chosen(chosen: "pd.DataFrame") -> None:
+    settings = chosen.groupby(["backgrounds", "agreement", "grid", "method"])
+    _show(settings[["auroc_0.1", "auroc_0.5", "auroc_0.9", "variance"]].mean().reset_index())
+    for method, collapsed in chosen.groupby("method")["collapsed"]:
+        if collapsed.any():
+            print(f"{method} chose a collapsed model {collapsed.sum()} times in {len(collapsed)}.")
 
 
 def _reproduce(args: argparse.Namespace) -> None:
@@ -171,38 +501,40 @@ def _reproduce(args: argparse.Namespace) -> None:
     profile = PROFILES[args.profile]
     profile = replace(profile, simulations=args.simulations or profile.simulations)
     if args.steps:
-        profile = replace(
-            profile, schedule=replace(profile.schedule, epochs=1, steps_per_epoch=args.steps)
-        )
-    material, out = (
-        _material(args, needed=bool(profile.backbone)),
-        args.out or Path("runs") / profile.name,
-    )
+        schedule = replace(profile.schedule, epochs=1, steps_per_epoch=args.steps)
+        profile = replace(profile, schedule=schedule)
+    material = _material(args, needed=bool(profile.backbone))
+    out = args.out or Path("runs") / profile.name
     sweep = reproduce(
         profile, material, out, _workers(args), args.scheduler, args.max_jobs, args.progress
     )
     print(sweep.caption)
     if len(chosen := choose(sweep.candidates)):
-        means = chosen.groupby(["backgrounds", "agreement", "grid", "method"])[
-            ["auroc_0.1", "auroc_0.5", "auroc_0.9", "variance"]
-        ].mean()
-        _show(means.reset_index())
-        for method, collapsed in chosen.groupby("method")["collapsed"]:
-            if collapsed.any():
-                print(
-                    f"{method} chose a collapsed model {collapsed.sum()} times in {len(collapsed)}."
-                )
+        _show_chosen(chosen)
     print(f"Wrote {out / 'candidates.csv'}")
 
+# %% ../nbs/plumbing/07_cli.ipynb #9b7921e6
+def _add_reproduce(commands: Any) -> None:
+    summary = "run the paper's experiments; resumes if stopped"
+    parser = _command(commands, "reproduce", _reproduce, summary)
+    _add_sources(parser)
+    _add_device(parser)
+    _add_workers(parser)
+    _add_scheduler(parser)
+    _add_out(parser)
+    _add_quiet(parser)
+    parser.add_argument(
+        "--profile", required=True, choices=["smoke", "cpu", "finetune", "gpu", "paper"]
+    )
+    parser.add_argument(
+        "--simulations", type=_positive, metavar="N", help="in place of the profile's number"
+    )
+    parser.add_argument(
+        "--steps", type=_positive, metavar="N", help="train each model for only this many steps"
+    )
+    parser.add_argument("--max-jobs", type=_positive, metavar="N", help="stop after this many jobs")
 
-def _workers(args: argparse.Namespace) -> int:
-    import torch
-
-    from wmmd.device import best_device
-
-    return args.workers or (min(torch.get_num_threads(), 8) if best_device() == "cpu" else 1)
-
-
+# %% ../nbs/plumbing/07_cli.ipynb #8e204bea
 def _compare(args: argparse.Namespace) -> None:
     from wmmd.paper.compare import compare, summarise
 
@@ -211,6 +543,24 @@ def _compare(args: argparse.Namespace) -> None:
     print(f"Wrote {args.out / 'comparison.csv'}")
 
 
+def _add_compare(commands: Any) -> None:
+    parser = _command(commands, "compare", _compare, "compare the default method with its rivals")
+    _add_device(parser)
+    _add_workers(parser)
+    _add_out(parser, default=Path("runs/compare"))
+    _add_quiet(parser)
+    parser.add_argument(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="with any of tables/, waterbirds/, and cub/ and scenes/ (default: digits only)",
+    )
+    parser.add_argument(
+        "--task", action="append", metavar="NAME", help="run only this task; repeat for several"
+    )
+    parser.add_argument("--seeds", type=_positive, default=5, metavar="N")
+
+# %% ../nbs/plumbing/07_cli.ipynb #ff83e4cd
 def _bench(args: argparse.Namespace) -> None:
     out = _claim(args, "bench.json")
     from wmmd.paper.benchmarks import run_benchmark
@@ -218,284 +568,66 @@ def _bench(args: argparse.Namespace) -> None:
     print(run_benchmark(args.what, out, data=args.data))
     print(f"Wrote {out}")
 
-# %% ../nbs/plumbing/07_cli.ipynb #460cd087
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
+def _add_bench(commands: Any) -> None:
+    parser = _command(commands, "bench", _bench, "measure speed, memory and error against peers")
+    _add_device(parser)
+    _add_overwrite(parser)
+    _add_out(parser)
+    _add_quiet(parser)
+    names = ["loss", "test", "audit", "verdicts", "power", "table", "wide", "adult", "workers"]
+    parser.add_argument("what", nargs="?", default="loss", choices=names)
+    parser.add_argument("--data", type=Path, metavar="DIR", help="with tables/adult.csv, for adult")
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
-
-
-def _class_prior(text: str) -> str | list[float] | dict[str, float]:
-    if text in ("train", "uniform"):
-        return text
-    entries = [entry.rpartition("=") for entry in text.split(",")]
-    try:
-        shares = [float(share) for _, _, share in entries]
-    except ValueError:
-        message = f"{text!r} is not train, uniform, or shares such as ill=0.1,well=0.9"
-        raise argparse.ArgumentTypeError(message) from None
-    names = [name.strip() for name, _, _ in entries]
-    return dict(zip(names, shares, strict=True)) if any(names) else shares
-
-
-_SHARED: dict[str, dict[str, Any]] = {
-    "table": {
-        "type": Path,
-        "metavar": "TABLE",
-        "help": "a CSV, TSV, JSON Lines, Parquet or xlsx file; text may be gzipped",
-    },
-    "--label": {"required": True, "metavar": "COL", "help": "the column to predict"},
-    "--aux": {
-        "required": True,
-        "action": "append",
-        "metavar": "COL",
-        "help": "the shortcut; repeat to cross several",
-    },
-    "--decimal": {
-        "choices": [".", ","],
-        "metavar": "MARK",
-        "help": "the decimal mark, where a file leaves it open",
-    },
-    "--bins": {
-        "type": int,
-        "metavar": "N",
-        "help": "quantile bins for a continuous aux (default: 4); 0 keeps every value a group",
-    },
-    "--overwrite": {"action": "store_true", "help": "replace an existing output"},
-    "--seed": {"type": int, "default": 0, "help": "the random seed (default: 0)"},
-    "--device": {
-        "metavar": "NAME",
-        "help": "where networks run, such as cpu or cuda:1 (default: the GPU if there is one)",
-    },
-    "--scheduler": {"metavar": "ADDRESS", "help": "run the jobs on this Dask scheduler"},
-    "--workers": {
-        "type": _positive,
-        "help": "local processes (default: one a core up to 8, or one on a GPU)",
-    },
-    "--birds": {"type": Path, "metavar": "DIR", "help": "CUB's images/ and segmentations/"},
-    "--scenes": {"type": Path, "metavar": "DIR", "help": "Places365, or land/ and water/"},
-    "--download": {
-        "type": Path,
-        "metavar": "DIR",
-        "help": "fetch CUB and Places365 (26 GB) into DIR",
-    },
-    "--clean-list": {
-        "type": Path,
-        "metavar": "FILE",
-        "help": "the clean scenes, one a line (default: model-labelled)",
-    },
-}
-_SOURCES = "--birds --scenes --download --clean-list"
-
-# %% ../nbs/plumbing/07_cli.ipynb #21bf6b22
+# %% ../nbs/plumbing/07_cli.ipynb #cded2d1c
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="wmmd", description="Stop a classifier from leaning on a known shortcut.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(run: Any, summary: str, shared: str, **out: Any) -> Any:
-        sub = commands.add_parser(
-            run.__name__[1:], help=summary, description=summary, allow_abbrev=False
-        )
-        sub.set_defaults(run=run, refuse=sub.error)
-        if run is _predict:
-            sub.add_argument("model", type=Path, metavar="DIR", help="the folder that fit wrote")
-        for name in shared.split():
-            sub.add_argument(name, **_SHARED[name])
-        sub.add_argument(
-            "--out", type=Path, **{"metavar": "DIR", "help": "the output folder", **out}
-        )
-        sub.add_argument("--quiet", dest="progress", action="store_false", help="show no progress")
-        return sub.add_argument
-
-    command(
-        _demo,
-        "remove a shortcut from embedded digits, in a minute or two",
-        "--seed --device --overwrite",
-    )
-
-    add = command(
-        _fit,
-        "train on a table, or on a folder of aux/label/file; write a model and a report",
-        "table --bins --decimal --seed --device --scheduler --overwrite",
-        required=True,
-    )
-    for name in ("--label", "--aux"):
-        add(name, **_SHARED[name] | {"required": False})
-    add("--image", metavar="COL", help="use only this column of image paths, relative to the table")
-    add("--text", metavar="COL", help="use only this column of text")
-    add(
-        "--backbone",
-        metavar="NAME",
-        help="a timm or Hugging Face name (default: resnet50.a1_in1k, or all-MiniLM-L6-v2 for text)",
-    )
-    add("--size", type=_positive, metavar="PX", help="the side that images are resized to")
-    add("--split", metavar="COL", help="train/val/test or 0/1/2 (default: a stratified 60/20/20)")
-    add(
-        "--group",
-        metavar="COL",
-        help="the patient, or other unit, whose rows are split and tested together",
-    )
-    add(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="COL",
-        help="leave a column out of the features",
-    )
-    add(
-        "--keep",
-        action="append",
-        default=[],
-        metavar="COL",
-        help="use a column that looks like an identifier, or has stray words among its numbers",
-    )
-    add("--positive", metavar="CLASS", help="predict this class against all the rest")
-    add(
-        "--method",
-        default="auto",
-        metavar="NAME",
-        help="auto, plain, reweighted, subsample, groupdro, dfr, wMMD-reg-T or wMMD-reg-S",
-    )
-    add("--finetune", action="store_true", help="train the backbone too")
-    add("--epochs", type=_positive, default=10, help="of fine-tuning (default: 10)")
-    add(
-        "--strength",
-        type=float,
-        default=1.0,
-        metavar="S",
-        help="from 0, which uses the shortcut, to 1, invariant (default: 1)",
-    )
-    add(
-        "--class-prior",
-        type=_class_prior,
-        metavar="SHARES",
-        help="calibrate for these class shares: train, uniform, or such as ill=0.1,well=0.9",
-    )
-    add(
-        "--leave-one-out",
-        action="store_true",
-        help="also test on each aux group, with models trained on the others",
-    )
-
-    add = command(
-        _predict,
-        "add a saved model's predictions to a table, or to the list of a folder's files",
-        "table --decimal --device --overwrite",
-        required=True,
-        metavar="FILE",
-        help="the CSV to write",
-    )
-    add("--column", metavar="COL", help="of images or text, if its name is not as in training")
-    add(
-        "--allow-mismatch",
-        action="store_true",
-        help="go on even if most of a column is unlike anything in training",
-    )
-
-    add = command(
-        _audit,
-        "test whether any model's scores depend on a shortcut, given the label",
-        "table --label --aux --bins --decimal --seed --overwrite",
-    )
-    add(
-        "--score",
-        required=True,
-        action="append",
-        metavar="COL",
-        help="the scores; repeat for more than two classes",
-    )
-    add(
-        "--positive",
-        metavar="CLASS",
-        help="the class that a high score means, against all the rest",
-    )
-    add(
-        "--threshold",
-        type=float,
-        help="for accuracy (default: 0.5 or 0, if that divides the scores)",
-    )
-    add("--group", metavar="COL", help="the patient, or other unit, if one can have several rows")
-    add(
-        "--tolerance",
-        type=float,
-        default=0.2,
-        metavar="SD",
-        help="the shift that is too small to matter (default: 0.2)",
-    )
-
-    add = command(
-        _generate,
-        "composite birds, or by default digits, on backgrounds",
-        f"{_SOURCES} --seed --overwrite",
-        required=True,
-    )
-    add(
-        "--agreement",
-        type=float,
-        default=0.9,
-        metavar="P",
-        help="P(Y = V) in training (default: 0.9)",
-    )
-    add(
-        "--positive-share", type=float, metavar="P", help="the share of class 1 (default: as found)"
-    )
-    add(
-        "--flip",
-        type=float,
-        default=0.01,
-        metavar="P",
-        help="the share of each label to flip (default: 0.01)",
-    )
-    add("--backgrounds", choices=["clean", "noisy"], default="clean")
-
-    add = command(
-        _reproduce,
-        "run the paper's experiments; resumes if stopped",
-        f"{_SOURCES} --device --workers --scheduler",
-    )
-    add("--profile", required=True, choices=["smoke", "cpu", "finetune", "gpu", "paper"])
-    add("--simulations", type=_positive, metavar="N", help="in place of the profile's number")
-    add("--steps", type=_positive, metavar="N", help="train each model for only this many steps")
-    add("--max-jobs", type=_positive, metavar="N", help="stop after this many jobs")
-
-    add = command(
-        _compare,
-        "compare the default method with its rivals",
-        "--device --workers",
-        default=Path("runs/compare"),
-    )
-    add(
-        "--data",
-        type=Path,
-        metavar="DIR",
-        help="with any of tables/, waterbirds/, and cub/ and scenes/ (default: digits only)",
-    )
-    add("--task", action="append", metavar="NAME", help="run only this task; repeat for several")
-    add("--seeds", type=_positive, default=5, metavar="N")
-
-    add = command(_bench, "measure speed, memory and error against peers", "--device --overwrite")
-    add(
-        "what",
-        nargs="?",
-        default="loss",
-        choices=["loss", "test", "audit", "verdicts", "power", "table", "wide", "adult", "workers"],
-    )
-    add("--data", type=Path, metavar="DIR", help="with tables/adult.csv, for adult")
+    _add_demo(commands)
+    _add_fit(commands)
+    _add_predict(commands)
+    _add_audit(commands)
+    _add_generate(commands)
+    _add_reproduce(commands)
+    _add_compare(commands)
+    _add_bench(commands)
     return parser
 
-# %% ../nbs/plumbing/07_cli.ipynb #044457bd
+# %% ../nbs/plumbing/07_cli.ipynb #053d6dea
+_THRESHOLDS = [  # mallopt's code, the name, and the bytes
+    (-1, "TRIM", 2**29),  # of freed memory to keep
+    (-3, "MMAP", 2**25),  # the largest block to reuse, which is glibc's own limit
+]
+
+
 def _keep_freed_memory() -> None:
-    for code, name, size in ((-1, "TRIM", 2**29), (-3, "MMAP", 2**25)):
+    for code, name, size in _THRESHOLDS:
         os.environ.setdefault(f"MALLOC_{name}_THRESHOLD_", str(size))
         with suppress(OSError, AttributeError, TypeError):
             ctypes.CDLL(None).mallopt(code, size)
 
-# %% ../nbs/plumbing/07_cli.ipynb #458eba75
+# %% ../nbs/plumbing/07_cli.ipynb #482206a9
+@contextmanager
+def _speaking(progress: bool) -> Iterator[None]:
+    log = logging.getLogger("wmmd")
+    log.setLevel(logging.INFO if progress else logging.WARNING)
+    handler = logging.StreamHandler()
+    log.addHandler(handler)
+    said: set[str] = set()
+
+    def warn_once(message: Warning | str, *_: Any) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            log.warning("warning: %s", message)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = warn_once  # type: ignore[assignment]
+            yield
+    finally:
+        log.removeHandler(handler)
+
+
 def _on_device(args: argparse.Namespace) -> None:
     if getattr(args, "device", None) is None:
         return args.run(args)
@@ -503,6 +635,9 @@ def _on_device(args: argparse.Namespace) -> None:
 
     with _using(args.device):
         return args.run(args)
+
+# %% ../nbs/plumbing/07_cli.ipynb #bc9d0241
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -515,38 +650,26 @@ def _run(args: argparse.Namespace) -> int:
     # A label that the terminal can't encode must not fail the run.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    log, handler = logging.getLogger("wmmd"), logging.StreamHandler()
-    log.setLevel(logging.INFO if args.progress else logging.WARNING)
-    log.addHandler(handler)
-    said: set[str] = set()
-
-    def warn_once(message: Warning | str, *_: Any) -> None:
-        if str(message) not in said:
-            said.add(str(message))
-            log.warning("warning: %s", message)
-
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = warn_once  # type: ignore[assignment]
+        with _speaking(args.progress):
             _on_device(args)
     except BrokenPipeError:
         raise
     except (ValueError, OSError, ImportError) as error:
-        named = isinstance(error, OSError) and error.filename
-        print("wmmd:", f"{error.filename}: {error.strerror}" if named else error, file=sys.stderr)  # type: ignore[union-attr]
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        print("wmmd:", message, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("wmmd: interrupted. Cached features and finished jobs are kept.", file=sys.stderr)
-        return 130
-    finally:
-        log.removeHandler(handler)
+        return _INTERRUPTED
     return 0
 
-# %% ../nbs/plumbing/07_cli.ipynb #0ad7a982
+# %% ../nbs/plumbing/07_cli.ipynb #8b4e587b
 _CLOSED_PIPE = 141
-_OBJECTS_BETWEEN_COLLECTIONS = (
-    100_000  # at Python's 700, imports and wide tables take a third longer
-)
+# At Python's own 700, imports and wide tables take a third longer.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -560,11 +683,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             gc.set_threshold(*usual)
             print(end="", flush=True)
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # Python flushes again at exit
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, sys.stdout.fileno())  # Python flushes again at exit
         return _CLOSED_PIPE
 
-# %% ../nbs/plumbing/07_cli.ipynb #1946cbf1
+# %% ../nbs/plumbing/07_cli.ipynb #f0cdc129
 if __name__ == "__main__" and globals().get("__spec__"):
     sys.exit(main())

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-# %% ../nbs/plumbing/01_device.ipynb #1b0691fb
+# %% ../nbs/plumbing/01_device.ipynb #02f745d8
 _CHOSEN: ContextVar[str | None] = ContextVar("wmmd_device", default=None)
 
 

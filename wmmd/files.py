@@ -20,7 +20,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-# %% ../nbs/plumbing/02_files.ipynb #f787be62
+# %% ../nbs/plumbing/02_files.ipynb #63cc9ceb
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
@@ -41,7 +41,7 @@ def atomic(path: Path) -> Iterator[Path]:
     finally:
         draft.unlink(missing_ok=True)
 
-# %% ../nbs/plumbing/02_files.ipynb #07b0ab6b
+# %% ../nbs/plumbing/02_files.ipynb #8fc75626
 class DamagedFile(ValueError):
     """A stored file that can't be read whole."""
 
@@ -60,19 +60,19 @@ def _parse(text: str | bytes, path: Path, kind: str, version: int) -> dict[str, 
         )
     return document
 
-# %% ../nbs/plumbing/02_files.ipynb #388c3ec3
+# %% ../nbs/plumbing/02_files.ipynb #cf242c60
 def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
     """Store `content` as strict JSON under a kind and a format version."""
     document = {"format": kind, "version": version, **content}
     with atomic(path) as draft:
         draft.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
-# %% ../nbs/plumbing/02_files.ipynb #1267f8f2
+# %% ../nbs/plumbing/02_files.ipynb #286bd2df
 def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Read a document of this `kind` whose format is no newer than `version`."""
     return _parse(path.read_bytes(), path, kind, version)
 
-# %% ../nbs/plumbing/02_files.ipynb #e777f588
+# %% ../nbs/plumbing/02_files.ipynb #1c486687
 def digest(tensors: dict[str, Tensor]) -> str:
     """The SHA-256 of the tensors' names, shapes and values."""
     sha = hashlib.sha256()
@@ -82,7 +82,7 @@ def digest(tensors: dict[str, Tensor]) -> str:
             sha.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return sha.hexdigest()
 
-
+# %% ../nbs/plumbing/02_files.ipynb #d2f06471
 def write_tensors(
     path: Path, kind: str, version: int, tensors: dict[str, Tensor], about: dict[str, Any]
 ) -> None:
@@ -96,7 +96,7 @@ def write_tensors(
     with atomic(path) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {"wmmd": json.dumps(document)}))
 
-
+# %% ../nbs/plumbing/02_files.ipynb #8abd3681
 def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and their description."""
     path.stat()  # a missing file gets the usual error

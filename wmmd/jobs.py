@@ -32,7 +32,7 @@ from .device import _CHOSEN, _using
 from .files import DamagedFile, read_tensors, write_tensors
 from .progress import _no_bar
 
-# %% ../nbs/plumbing/05_jobs.ipynb #adcc52e6
+# %% ../nbs/plumbing/05_jobs.ipynb #b42566b2
 @dataclass(frozen=True)
 class Result:
     """What a job made, or why it failed."""
@@ -57,7 +57,7 @@ def identity(*settings: Any) -> str:
     """A digest of JSON-like settings."""
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:24]
 
-# %% ../nbs/plumbing/05_jobs.ipynb #d134adeb
+# %% ../nbs/plumbing/05_jobs.ipynb #f5c06315
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Keep torch to one thread, so that a job's result does not depend on the number of cores."""
@@ -68,8 +68,9 @@ def one_thread() -> Iterator[None]:
     finally:
         torch.set_num_threads(before)
 
-# %% ../nbs/plumbing/05_jobs.ipynb #1fb4709d
-_KIND, _VERSION = "wmmd-job", 1
+# %% ../nbs/plumbing/05_jobs.ipynb #4f5bd3b7
+_KIND = "wmmd-job"
+_VERSION = 1
 _log = logging.getLogger("wmmd")
 
 
@@ -84,7 +85,7 @@ def stored_result(folder: Path, key: str) -> Result | None:
         return None
     return Result(about["records"], tensors, about["failure"])
 
-# %% ../nbs/plumbing/05_jobs.ipynb #ea09ad27
+# %% ../nbs/plumbing/05_jobs.ipynb #d4b79ff0
 # A job seeds dropout and may set the thread count, so jobs can't share a process at one time.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -95,7 +96,8 @@ def _is_done(folder: Path, key: str) -> bool:
 
 
 def _work(job: Job, folder: Path, device: str | None = None) -> None:
-    key, scratch = job.key, folder / "unfinished"
+    key = job.key
+    scratch = folder / "unfinished"
     with _ONE_AT_A_TIME, _using(device), FileLock(scratch / f"{key}.lock"):
         if _is_done(folder, key):
             return
@@ -170,7 +172,7 @@ def _on_cluster(jobs: Sequence[Job], folder: Path, address: str) -> Iterator[Non
                     f"the cluster lost a job ({error}). Finished jobs are kept"
                 ) from error
 
-# %% ../nbs/plumbing/05_jobs.ipynb #767f9710
+# %% ../nbs/plumbing/05_jobs.ipynb #fa834731
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Refuse at once if another run is using the folder. The lock dies with its process."""
@@ -182,7 +184,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     with lock:
         yield
 
-# %% ../nbs/plumbing/05_jobs.ipynb #6a02eb44
+# %% ../nbs/plumbing/05_jobs.ipynb #5c2eb35e
 def unfinished(jobs: Sequence[Job], folder: Path) -> list[Job]:
     """The jobs that have no good result in the folder."""
     return [job for job in jobs if not _is_done(folder, job.key)]

@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-# %% ../nbs/plumbing/03_together.ipynb #802aed91
-_CURRENT, _WORK = ".current", ".publishing-"
+# %% ../nbs/plumbing/03_together.ipynb #f250c391
+_CURRENT = ".current"
+_WORK = ".publishing-"
 
 
 def _point(link: Path, target: Path, work: Path) -> None:

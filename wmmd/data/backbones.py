@@ -19,13 +19,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-# %% ../../nbs/4_data/17_backbones.ipynb #e94da9cd
+# %% ../../nbs/4_data/17_backbones.ipynb #ec98e145
 def to_pixels(images: Sequence[Image.Image], size: int) -> Tensor:
     """Resize RGB pictures and stack them as bytes, shaped (n, 3, size, size)."""
     resized = [np.asarray(image.resize((size, size), Image.Resampling.BICUBIC)) for image in images]
     return torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2)
 
-# %% ../../nbs/4_data/17_backbones.ipynb #56573981
+# %% ../../nbs/4_data/17_backbones.ipynb #a8210c41
 class ImageEncoder(nn.Module):
     """A network that takes pictures as bytes."""
 
@@ -39,7 +39,7 @@ class ImageEncoder(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return self.network(self.normalize(pixels / 255))
 
-# %% ../../nbs/4_data/17_backbones.ipynb #e5d7b93d
+# %% ../../nbs/4_data/17_backbones.ipynb #c84354a0
 @dataclass(frozen=True)
 class Backbone:
     """A named encoder and the side, in pixels, of the pictures that it is given."""
@@ -74,7 +74,7 @@ def _from_timm(name: str, size: int | None, pretrained: bool) -> tuple[ImageEnco
     data = timm.data.resolve_model_data_config(network)
     return ImageEncoder(network, data["mean"], data["std"]), size or data["input_size"][-1]
 
-# %% ../../nbs/4_data/17_backbones.ipynb #44e9b801
+# %% ../../nbs/4_data/17_backbones.ipynb #9616329b
 class _Pooled(nn.Module):
     """A `transformers` model as a function from pixels to one vector a picture."""
 
@@ -82,16 +82,15 @@ class _Pooled(nn.Module):
         super().__init__()
         self.model = model
         option = "interpolate_pos_encoding"
-        self.options = (
-            {option: True} if option in inspect.signature(model.forward).parameters else {}
-        )
+        is_offered = option in inspect.signature(model.forward).parameters
+        self.options = {option: True} if is_offered else {}
 
     def forward(self, pixels: Tensor) -> Tensor:
         output = self.model(pixel_values=pixels, **self.options)
         pooled = getattr(output, "pooler_output", None)
         return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
 
-
+# %% ../../nbs/4_data/17_backbones.ipynb #f5703d41
 def _from_hub(name: str, size: int | None) -> tuple[ImageEncoder, int]:
     from transformers import AutoImageProcessor, AutoModel
 
@@ -112,7 +111,7 @@ def _from_hub(name: str, size: int | None) -> tuple[ImageEncoder, int]:
     encoder = ImageEncoder(_Pooled(model), processor.image_mean, processor.image_std)
     return encoder, size or sides.get("height") or sides["shortest_edge"]
 
-# %% ../../nbs/4_data/17_backbones.ipynb #e9731ec2
+# %% ../../nbs/4_data/17_backbones.ipynb #11ce62a9
 def load_backbone(
     name: str,
     size: int | None = None,
@@ -134,11 +133,10 @@ def load_backbone(
         )
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            encoder, side = (
-                _from_timm(name, size, not weights)
-                if timm.is_model(name)
-                else _from_hub(name, size)
-            )
+            if timm.is_model(name):
+                encoder, side = _from_timm(name, size, pretrained=not weights)
+            else:
+                encoder, side = _from_hub(name, size)
             encoder.eval()(torch.zeros(1, 3, side, side))  # a size that it can't take fails here
     except ImportError as error:
         raise ImportError(f"backbone {name!r} needs wmmd's `text` extra: {error}") from error
@@ -150,7 +148,7 @@ def load_backbone(
     encoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Backbone(name, encoder, side)
 
-# %% ../../nbs/4_data/17_backbones.ipynb #c7fe4597
+# %% ../../nbs/4_data/17_backbones.ipynb #f192eeaf
 def _own_backbone(module: nn.Module, size: int | None, device: str) -> Backbone:
     import timm
 
@@ -159,7 +157,7 @@ def _own_backbone(module: nn.Module, size: int | None, device: str) -> Backbone:
     encoder = ImageEncoder(nn.Sequential(network, nn.Flatten()), data["mean"], data["std"])
     return Backbone(type(module).__name__, encoder.to(device), size or data["input_size"][-1])
 
-
+# %% ../../nbs/4_data/17_backbones.ipynb #6c121dc6
 def _is_for_images(name: str) -> bool:
     """Whether the network of this name takes pictures, and not text."""
     import timm

@@ -20,14 +20,14 @@ from .numerals import _Decimal, _Numerals, _plain_numbers, _text
 from .tables import _finder
 from ..spellings import _GAPS, _Lookup, _spelling, fold
 
-# %% ../../nbs/4_data/12_columns.ipynb #2f921633
+# %% ../../nbs/4_data/12_columns.ipynb #72a38ffb
 @dataclass(frozen=True)
 class _Cells:
     """A column's numbers with NaN for gaps or, with `names`, each row's place among those."""
 
     values: np.ndarray
     names: list[str] | None = None
-    words: pd.Series | None = None  # the cells that should have been numbers, by row
+    words: pd.Series | None = None  # the entries that should have been numbers, by row
 
     @classmethod
     def as_text(cls, cells: pd.Series) -> "_Cells":
@@ -56,8 +56,8 @@ class _Cells:
             names += part.names or []
         return cls(np.concatenate(places), names)
 
-# %% ../../nbs/4_data/12_columns.ipynb #1577dec7
-_MOST_LEVELS = 10
+# %% ../../nbs/4_data/12_columns.ipynb #b0a41bc8
+_MOST_LEVELS = 10  # enough for a scale of 1 to 10
 
 
 def _about_numbers(values: np.ndarray) -> dict:
@@ -70,19 +70,20 @@ def _about_numbers(values: np.ndarray) -> dict:
     starts = np.flatnonzero(np.r_[True, finite[1:] != finite[:-1]])
     low, high = _usual_range(finite, finite[starts])
     first, last = finite.searchsorted(low), finite.searchsorted(high, "right")
+    middle = float(finite[(first + last - 1) // 2]) + float(finite[(first + last) // 2])
     if 1 < len(starts) <= _MOST_LEVELS and np.diff(np.r_[starts, len(finite)]).min() > 1:
         about["kind"] = "number" if (finite[starts] % 1).any() else "code"
     return about | {
-        "median": (float(finite[(first + last - 1) // 2]) + float(finite[(first + last) // 2])) / 2,
+        "median": middle / 2,
         "low": low,
         "high": high,
         "far_below": int(first) / len(values),
         "far_above": int(len(finite) - last) / len(values),
     }
 
-# %% ../../nbs/4_data/12_columns.ipynb #20481a9b
-MAX_CATEGORIES = 100
-_MOST_REMEMBERED = 1000
+# %% ../../nbs/4_data/12_columns.ipynb #c216aa69
+MAX_CATEGORIES = 100  # so that one column of names can't swamp the others
+_MOST_REMEMBERED = 1000  # so that it can't swell the saved model
 
 
 def _about_categories(cells: _Cells) -> dict:
@@ -90,9 +91,9 @@ def _about_categories(cells: _Cells) -> dict:
     rows = np.bincount(cells.values, minlength=len(names)).tolist()
     spelt: dict[str, str] = {}
     counts: Counter[str] = Counter()
-    for count, name in sorted(zip(rows, names, strict=True), key=lambda p: (-p[0], p[1])):
-        if count:
-            counts[spelt.setdefault(_spelling(name), name)] += count
+    for k in sorted(range(len(names)), key=lambda k: (-rows[k], names[k])):
+        if rows[k]:
+            counts[spelt.setdefault(_spelling(names[k]), names[k])] += rows[k]
     ranked = sorted(counts, key=lambda name: (-counts[name], name))[:_MOST_REMEMBERED]
     familiar = sum(counts[name] for name in ranked if counts[name] > 1)
     return {
@@ -103,7 +104,7 @@ def _about_categories(cells: _Cells) -> dict:
         "new": 1 - familiar / max(1, len(cells.values)),
     }
 
-# %% ../../nbs/4_data/12_columns.ipynb #9a6a0532
+# %% ../../nbs/4_data/12_columns.ipynb #c67b2e9d
 @dataclass(frozen=True)
 class Column:
     """A numeric column, or with `categories` a categorical one. Format 1 has four fields only."""
@@ -142,7 +143,7 @@ class Column:
         if read.words is not None:
             found = read.words.iloc[0]
             raise ValueError(f"column {self.name!r} held numbers in training, and has {found!r}")
-        return np.column_stack(self._features(read))
+        return np.column_stack(_features(self, read))
 
     def _read(self, cells: pd.Series, decimal: _Decimal = ".") -> _Cells:
         if self.categories is None:
@@ -154,21 +155,30 @@ class Column:
         lookup = _Lookup([*(self.categories or []), *self.rare])
         return np.array([lookup(name) for name in cells.names or []])[cells.values]
 
-    def _capped(self, values: np.ndarray) -> list[np.ndarray]:
-        if self.low is None or self.high is None or not (self.far_below or self.far_above):
-            return [values]
-        return _capped(values, self.low, self.high, (self.far_below > 0, self.far_above > 0))
+# %% ../../nbs/4_data/12_columns.ipynb #b234eb75
+_HUGE = 1e30  # well short of where float32 ends
 
-    def _features(self, cells: _Cells) -> list[np.ndarray]:
-        if self.categories is not None:
-            places = self._places(cells)
-            return [places == k for k in range(self.width)]
-        if (abs(cells.values) > 1e30).any():
-            raise ValueError(f"column {self.name!r} has infinite or huge values")
-        (values, *beyond), gap = self._capped(cells.values), np.isnan(cells.values)
-        return [np.where(gap, 0, values - self.median), *[gap] * self.has_gaps, *beyond]
 
-# %% ../../nbs/4_data/12_columns.ipynb #4c520113
+def _with_cap(column: Column, values: np.ndarray) -> list[np.ndarray]:
+    """The values, capped if training had far ones, and then any excess."""
+    sides = column.far_below > 0, column.far_above > 0
+    if column.low is None or column.high is None or not any(sides):
+        return [values]
+    return _capped(values, column.low, column.high, sides)
+
+
+def _features(column: Column, cells: _Cells) -> list[np.ndarray]:
+    if column.categories is not None:
+        places = column._places(cells)
+        return [places == k for k in range(column.width)]
+    if (abs(cells.values) > _HUGE).any():
+        raise ValueError(f"column {column.name!r} has infinite or huge values")
+    values, *beyond = _with_cap(column, cells.values)
+    gap = np.isnan(cells.values)
+    flag = [gap] if column.has_gaps else []
+    return [np.where(gap, 0, values - column.median), *flag, *beyond]
+
+# %% ../../nbs/4_data/12_columns.ipynb #9762c04e
 def featurise(columns: Sequence[Column], frame: pd.DataFrame) -> Tensor:
     """The frame's features in float32. Columns are found by name, and others are ignored."""
     find = _finder(frame)

@@ -27,7 +27,7 @@ from ..files import atomic
 from ..method.weights import Rows
 from ..progress import _no_bar
 
-# %% ../../nbs/4_data/02_composites.ipynb #f0a88b06
+# %% ../../nbs/4_data/02_composites.ipynb #eeb7f306
 @dataclass(frozen=True)
 class Recipe:
     """How to draw a simulation."""
@@ -46,10 +46,13 @@ class Recipe:
             )
 
 
-CLEAN_VARIANTS = (10_000, 9_000)
+CLEAN_VARIANTS = (10_000, 9_000)  # of land and of water, as in the paper
 TRAIN, VALIDATION, TEST = range(3)
 
-# %% ../../nbs/4_data/02_composites.ipynb #ac1f6f8f
+# %% ../../nbs/4_data/02_composites.ipynb #b66432cc
+_SPLIT_EDGES = [0.6, 0.8]  # between training, validation and test
+
+
 def _quantiles(keys: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A random place in (0, 1) for each row, evenly spaced among the rows that share its key."""
     draws = pd.Series(rng.random(len(keys))).groupby(keys)
@@ -57,28 +60,70 @@ def _quantiles(keys: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _splits(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return np.digitize(_quantiles(labels, rng), [0.6, 0.8])
+    return np.digitize(_quantiles(labels, rng), _SPLIT_EDGES)
 
-
+# %% ../../nbs/4_data/02_composites.ipynb #a6e97b5e
 def _with_share(objects: Sequence[Source], share: float, rng: np.random.Generator) -> list[Source]:
     positive = np.array([source.label == 1 for source in objects])
     total = min(positive.sum() / share, (~positive).sum() / (1 - share))
-    kept = np.where(
-        positive, total * share / positive.sum(), total * (1 - share) / (~positive).sum()
-    )
-    return [objects[k] for k in np.flatnonzero(_quantiles(positive, rng) < kept).tolist()]
+    of_positives = total * share / positive.sum()
+    of_negatives = total * (1 - share) / (~positive).sum()
+    is_kept = _quantiles(positive, rng) < np.where(positive, of_positives, of_negatives)
+    return [objects[k] for k in np.flatnonzero(is_kept).tolist()]
 
-# %% ../../nbs/4_data/02_composites.ipynb #01afb9ce
+
+def _flips(n: int, kinds: int, share: float, rng: np.random.Generator) -> np.ndarray:
+    """What to add to each of `n` labels: zero, but for a `share` of them."""
+    is_flipped = _quantiles(np.zeros(n), rng) < share
+    return is_flipped * rng.integers(1, kinds, n)
+
+# %% ../../nbs/4_data/02_composites.ipynb #b39d9865
+# The least and the most of each change. They are mild, so that a scene stays what it is.
+_DEGREES = -20, 20
+_ZOOM = 1, 1.3  # beyond what hides the turned corners
+_BRIGHTNESS = 0.7, 1.3
+
+
 def _vary(scene: Image.Image, rng: np.random.Generator) -> Image.Image:
-    """Turn by up to 20°, zoom by up to 30% beyond what hides the corners, and relight by up to 30%."""
-    angle, zoom, brightness = rng.uniform([-20, 1, 0.7], [20, 1.3, 1.3])
+    angle = rng.uniform(*_DEGREES)
+    zoom = rng.uniform(*_ZOOM)
+    brightness = rng.uniform(*_BRIGHTNESS)
     side = min(scene.size)
     turned = scene.resize((side, side)).rotate(angle, Image.Resampling.BILINEAR)
     margin = side * (1 - 1 / zoom / (math.sqrt(2) * math.sin(math.radians(45 + abs(angle))))) / 2
     box = margin, margin, side - margin, side - margin
     return ImageEnhance.Brightness(turned.resize((side, side), box=box)).enhance(brightness)
 
-# %% ../../nbs/4_data/02_composites.ipynb #0dd2f3fc
+# %% ../../nbs/4_data/02_composites.ipynb #2ae6a1f7
+_FEWEST_SCENES = 5  # so that a fifth of them is at least one
+
+
+def _deal(
+    scenes: Sequence[Source],
+    splits: np.ndarray,
+    kinds: int,
+    recipe: Recipe,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each object and kind, a scene and its variant. `splits` are the objects' own."""
+    kind_of = np.array([scene.label for scene in scenes])
+    scene_split = _splits(kind_of, rng)
+    scene, variant = np.zeros((2, len(splits), kinds), int)
+    for kind in range(kinds):
+        sources = np.flatnonzero(kind_of == kind)
+        if len(sources) < _FEWEST_SCENES:
+            raise ValueError(
+                f"there are {len(sources)} scenes of kind {kind}, and splits need {_FEWEST_SCENES}"
+            )
+        source_of = np.resize(sources, recipe.variants[kind] if recipe.variants else len(sources))
+        for split in (TRAIN, VALIDATION, TEST):
+            offered = rng.permutation(np.flatnonzero(scene_split[source_of] == split))
+            taken = np.resize(offered, (splits == split).sum())
+            variant[splits == split, kind] = taken
+            scene[splits == split, kind] = source_of[taken]
+    return scene, variant
+
+# %% ../../nbs/4_data/02_composites.ipynb #8d9fc6c5
 class Simulation:
     """One draw of splits, labels and pairings. There are as many kinds of scene as classes."""
 
@@ -86,47 +131,32 @@ class Simulation:
         rng = np.random.default_rng(recipe.seed)
         if recipe.positive_share is not None:
             objects = _with_share(objects, recipe.positive_share, rng)
-        self.objects, self.scenes, self.recipe = objects, scenes, recipe
-        truth, n = np.array([source.label for source in objects]), len(objects)
+        self.objects = objects
+        self.scenes = scenes
+        self.recipe = recipe
+        n = len(objects)
+        truth = np.array([source.label for source in objects])
         self.kinds = int(truth.max()) + 1
         self.split = _splits(truth, rng)
-        flips = (_quantiles(np.zeros(n), rng) < recipe.flip for _ in "yv")
-        y_flip, self._aux_flip = (flip * rng.integers(1, self.kinds, n) for flip in flips)
-        self.y = (truth + y_flip) % self.kinds
+        self.y = (truth + _flips(n, self.kinds, recipe.flip, rng)) % self.kinds
+        self._aux_flip = _flips(n, self.kinds, recipe.flip, rng)
         self._place = _quantiles(self.split * self.kinds + self.y, rng)
         self._elsewhere = rng.integers(1, self.kinds, n)
-
-        kind_of = np.array([scene.label for scene in scenes])
-        scene_split = _splits(kind_of, rng)
-        self.scene, self._variant = np.zeros((2, n, self.kinds), int)
-        for kind in range(self.kinds):
-            sources = np.flatnonzero(kind_of == kind)
-            if len(sources) < 5:
-                raise ValueError(
-                    f"there are {len(sources)} scenes of kind {kind}, and splits need 5"
-                )
-            source_of = np.resize(
-                sources, recipe.variants[kind] if recipe.variants else len(sources)
-            )
-            for split in (TRAIN, VALIDATION, TEST):
-                offered = rng.permutation(np.flatnonzero(scene_split[source_of] == split))
-                taken = np.resize(offered, (self.split == split).sum())
-                self._variant[self.split == split, kind] = taken
-                self.scene[self.split == split, kind] = source_of[taken]
+        self.scene, self._variant = _deal(scenes, self.split, self.kinds, recipe, rng)
 
     def aux(self, agreement: float) -> np.ndarray:
-        """The kind of scene that each object gets, when P(V = Y) is `agreement` before flips."""
+        """The kind of scene that each object gets, at this agreement before flips."""
         if not 0 <= agreement <= 1:
             raise ValueError(f"the agreement must be between 0 and 1, not {agreement}")
         return (self.y + (self._place >= agreement) * self._elsewhere + self._aux_flip) % self.kinds
 
     def render(self, index: int, kind: int) -> Image.Image:
         """An object on its scene of that kind, at the size of the object's photo."""
-        cutout, scene = self.objects[index].load(), self.scenes[self.scene[index, kind]].load()
+        cutout = self.objects[index].load()
+        scene = self.scenes[self.scene[index, kind]].load()
         if self.recipe.variants:
-            scene = _vary(
-                scene, np.random.default_rng([self.recipe.seed, kind, self._variant[index, kind]])
-            )
+            seed = [self.recipe.seed, kind, self._variant[index, kind]]
+            scene = _vary(scene, np.random.default_rng(seed))
         picture = scene.resize(cutout.size)
         picture.paste(cutout, mask=cutout)
         return picture
@@ -136,14 +166,16 @@ class Simulation:
         pictures = [self.render(*pair) for pair in np.ndindex(*self.scene.shape)]
         return to_pixels(pictures, size).unflatten(0, self.scene.shape)
 
-# %% ../../nbs/4_data/02_composites.ipynb #cb57c9cc
+# %% ../../nbs/4_data/02_composites.ipynb #d5f4c2e5
 class Composites(Dataset):
     """One split at one agreement. An item is (pixels as bytes, label, aux)."""
 
     def __init__(self, simulation: Simulation, split: int, agreement: float, size: int) -> None:
-        self.simulation, self.size = simulation, size
+        self.simulation = simulation
+        self.size = size
         self.index = np.flatnonzero(simulation.split == split)
-        self.y, self.aux = simulation.y[self.index], simulation.aux(agreement)[self.index]
+        self.y = simulation.y[self.index]
+        self.aux = simulation.aux(agreement)[self.index]
 
     def __len__(self) -> int:
         return len(self.index)
@@ -154,24 +186,47 @@ class Composites(Dataset):
 
     def rows(self) -> Rows:
         """The whole split, rendered."""
-        pixels, kinds = torch.stack([self[k][0] for k in range(len(self))]), self.simulation.kinds
+        items = (self[k] for k in range(len(self)))
+        pixels = torch.stack([picture for picture, _, _ in items])
+        kinds = self.simulation.kinds
         return Rows(pixels, torch.tensor(self.y), torch.tensor(self.aux), kinds, kinds)
 
-# %% ../../nbs/4_data/02_composites.ipynb #05b66ac9
+# %% ../../nbs/4_data/02_composites.ipynb #199a34f8
+_TURN_RANGE = 0.8  # in half circles, from a fifth of a circle one way to a fifth the other
+
+
 def flip_and_turn(pixels: Tensor, generator: torch.Generator) -> Tensor:
     """A random view of each picture of a batch, on the batch's device."""
     turn, across, down = torch.rand(3, len(pixels), generator=generator) - 0.5
-    cos, sin = (turn * 0.8 * math.pi).cos(), (turn * 0.8 * math.pi).sin()
+    angle = turn * _TURN_RANGE * math.pi
+    cos, sin = angle.cos(), angle.sin()
     across, down = (torch.where(side < 0, -1, 1) for side in (across, down))
     matrix = torch.stack([cos * across, -sin * down, 0 * cos, sin * across, cos * down, 0 * cos], 1)
     with torch.autocast(pixels.device.type, enabled=False):
-        grid = nn.functional.affine_grid(
-            _sent(matrix.view(-1, 2, 3), pixels.device), [*pixels.shape], False
-        )
+        matrix = _sent(matrix.view(-1, 2, 3), pixels.device)
+        grid = nn.functional.affine_grid(matrix, [*pixels.shape], align_corners=False)
         return nn.functional.grid_sample(pixels.float(), grid, "bilinear", "reflection", False)
 
-# %% ../../nbs/4_data/02_composites.ipynb #2b47fe1d
+# %% ../../nbs/4_data/02_composites.ipynb #b11445e1
+def _metadata(simulation: Simulation, place: np.ndarray) -> pd.DataFrame:
+    """Waterbirds' table, for objects on scenes of the kinds in `place`."""
+    stems = (Path(source.name).with_suffix("").as_posix() for source in simulation.objects)
+    scenes = simulation.scene[np.arange(len(place)), place]
+    return pd.DataFrame(
+        {
+            "img_id": np.arange(1, len(place) + 1),
+            "img_filename": [f"{stem}_{kind}.jpg" for stem, kind in zip(stems, place, strict=True)],
+            "y": simulation.y,
+            "split": simulation.split,
+            "place": place,
+            "place_filename": [f"/{simulation.scenes[k].name}" for k in scenes],
+        }
+    )
+
+# %% ../../nbs/4_data/02_composites.ipynb #00fc29d2
 TEST_SHIFTS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+_NO_SHORTCUT = 0.5
+_JPEG_QUALITY = 95  # the highest that Pillow advises
 
 
 def write_dataset(
@@ -179,32 +234,16 @@ def write_dataset(
 ) -> None:
     """Write the pictures and their tables."""
     testing = simulation.split == TEST
-
-    def table(place: np.ndarray) -> pd.DataFrame:
-        stems = (Path(source.name).with_suffix("").as_posix() for source in simulation.objects)
-        scenes = simulation.scene[np.arange(len(place)), place]
-        return pd.DataFrame(
-            {
-                "img_id": np.arange(1, len(place) + 1),
-                "img_filename": [
-                    f"{stem}_{kind}.jpg" for stem, kind in zip(stems, place, strict=True)
-                ],
-                "y": simulation.y,
-                "split": simulation.split,
-                "place": place,
-                "place_filename": [f"/{simulation.scenes[k].name}" for k in scenes],
-            }
-        )
-
-    tables = {f"test_{shift}.csv": table(simulation.aux(shift))[testing] for shift in TEST_SHIFTS}
-    tables["metadata.csv"] = table(
-        np.where(testing, simulation.aux(0.5), simulation.aux(agreement))
-    )
+    tables = {}
+    for shift in TEST_SHIFTS:
+        tables[f"test_{shift}.csv"] = _metadata(simulation, simulation.aux(shift))[testing]
+    place = np.where(testing, simulation.aux(_NO_SHORTCUT), simulation.aux(agreement))
+    tables["metadata.csv"] = _metadata(simulation, place)
     (folder / "metadata.csv").unlink(missing_ok=True)  # an old table must not describe new pictures
     pictures = pd.concat(tables.values()).drop_duplicates("img_filename")
     for row in tqdm(pictures.itertuples(), "pictures", len(pictures), disable=_no_bar(progress)):
         with atomic(folder / row.img_filename) as draft:
-            simulation.render(row.Index, row.place).save(draft, quality=95)
+            simulation.render(row.Index, row.place).save(draft, quality=_JPEG_QUALITY)
     for name, rows in tables.items():
         with atomic(folder / name) as draft:
             rows.to_csv(draft, index=False)

@@ -22,60 +22,69 @@ import pyarrow.compute as pc
 
 from ..spellings import fold
 
-# %% ../../nbs/4_data/06_delimited.ipynb #ea32cc6f
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 500_000
+# %% ../../nbs/4_data/06_delimited.ipynb #73251296
+_SAMPLE_ROWS = 200  # so that the table's own rows outnumber any notes above it
+_SAMPLE_CHARACTERS = 500_000  # a bound on the sample, where rows are very long
+_FULL_ENOUGH = 0.75  # a header may leave a few columns unnamed
+
+
+def _commonest(counts: Iterable[int]) -> tuple[int, int]:
+    """The commonest count other than zero, and how often it occurs."""
+    return next(iter(Counter(filter(None, counts)).most_common(1)), (0, 0))
 
 
 def _header_row(rows: Sequence[Sequence[str]], wanted: set[str]) -> tuple[int, bool]:
-    """The header's place in `rows`, and whether it holds all the folded names in `wanted`."""
+    """The header's place in `rows`, and whether it holds all the normalised names in `wanted`."""
     for number, row in enumerate(rows):
         if 0 < len(wanted) <= len(row) and wanted <= set(map(fold, row)):
             return number, True
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    usual = Counter(filter(None, filled)).most_common(1) or [(0, 0)]
-    return next(k for k, count in enumerate(filled) if count >= usual[0][0] * 0.75), False
+    filled = [sum(bool(entry.strip()) for entry in row) for row in rows]
+    usual, _ = _commonest(filled)
+    return next(k for k, count in enumerate(filled) if count >= usual * _FULL_ENOUGH), False
 
-# %% ../../nbs/4_data/06_delimited.ipynb #d8d9fd9d
+# %% ../../nbs/4_data/06_delimited.ipynb #7cb18737
 def _layout(lines: Sequence[str], delimiters: str, wanted: set[str]) -> tuple[str, int]:
     """The delimiter, and how many rows stand above the header."""
 
-    def tried(delimiter: str) -> tuple[tuple[bool, int, int], str, int]:
+    merits = {}
+    for delimiter in delimiters:
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         rows = list(islice(reader, _SAMPLE_ROWS))
-        width, count = (Counter(len(row) for row in rows if row).most_common(1) or [(0, 0)])[0]
+        width, count = _commonest(map(len, rows))
         above, has_names = _header_row(rows, wanted)
-        return (has_names, count * (width > 1), len(rows[above])), delimiter, above
+        merits[delimiter, above] = has_names, count * (width > 1), len(rows[above])
+    return max(merits, key=lambda layout: merits[layout])
 
-    return max(map(tried, delimiters), key=lambda found: found[0])[1:]
-
-# %% ../../nbs/4_data/06_delimited.ipynb #114d4c88
-_BLOCK_ROWS, _BLOCK_CELLS = 2048, 2_000_000
+# %% ../../nbs/4_data/06_delimited.ipynb #4d7d1205
+_BLOCK_ROWS = 2048  # enough to spread the cost of each call into Arrow
+_BLOCK_ENTRIES = 2_000_000  # fewer rows where they are wide, to bound the memory
 
 
 def _columns(rows: Iterable[list[str]], path: Path, first: int = 1) -> list[pa.Array]:
-    """The trimmed cells of each column. The header is row number `first` of the file."""
+    """The trimmed entries of each column. The header is row number `first` of the file."""
     rows = iter(rows)
     header = next(rows)
-    width, rows = len(header), chain([header], rows)
+    width = len(header)
+    rows = chain([header], rows)
     pieces: list[list[pa.Array]] = [[] for _ in header]
-    while block := list(islice(rows, min(_BLOCK_ROWS, 1 + _BLOCK_CELLS // width))):
-        cells: list[str] = []
+    while block := list(islice(rows, min(_BLOCK_ROWS, 1 + _BLOCK_ENTRIES // width))):
+        entries: list[str] = []
         for number, row in enumerate(block, first):
             if len(row) > width and "".join(row[width:]).strip():
                 raise ValueError(
                     f"row {number} of {path} has {len(row)} cells under a header of {width}"
                 )
-            cells += row if len(row) == width else [*row, *[""] * width][:width]
-        by_column = np.arange(len(cells)).reshape(-1, width).T.ravel()
-        trimmed = pc.utf8_trim_whitespace(pa.array(cells, pa.large_string()).take(by_column))
+            entries += row if len(row) == width else [*row, *[""] * width][:width]
+        by_column = np.arange(len(entries)).reshape(-1, width).T.ravel()
+        trimmed = pc.utf8_trim_whitespace(pa.array(entries, pa.large_string()).take(by_column))
         for k, column in enumerate(pieces):
             column.append(trimmed.slice(k * len(block), len(block)))
         first += len(block)
     return [pa.concat_arrays(column) for column in pieces]
 
-# %% ../../nbs/4_data/06_delimited.ipynb #aba90164
+# %% ../../nbs/4_data/06_delimited.ipynb #eb0adac7
 @contextmanager
-def _cells_of_any_length() -> Iterator[None]:
+def _entries_of_any_length() -> Iterator[None]:
     usual = csv.field_size_limit(2**31 - 1)
     try:
         yield
@@ -83,7 +92,7 @@ def _cells_of_any_length() -> Iterator[None]:
         csv.field_size_limit(usual)
 
 
-@_cells_of_any_length()
+@_entries_of_any_length()
 def _delimited(text: str, path: Path, wanted: set[str]) -> tuple[list[pa.Array], str]:
     """The columns and the delimiter."""
     hint = re.match(r'"?sep=(.)"?\s*[\r\n]', text)  # Excel's way to name the delimiter
@@ -110,16 +119,20 @@ def _delimited(text: str, path: Path, wanted: set[str]) -> tuple[list[pa.Array],
             ) from error
     return columns, delimiter
 
-# %% ../../nbs/4_data/06_delimited.ipynb #59f573e9
+# %% ../../nbs/4_data/06_delimited.ipynb #6599c1a0
 def _row_counts(file: BinaryIO, quoted: bool = True) -> Iterator[int]:
     """The rows that have ended so far, after each megabyte of text in any of our encodings."""
-    rows, inside, after_break = 0, False, True
+    rows = 0
+    inside = False  # a quote
+    after_break = True
     while block := file.read(2**20):
         byte = np.frombuffer(block.replace(b"\0", b"") + b" " * (not any(block)), np.uint8)
         breaks = (byte == ord("\n")) | (byte == ord("\r"))
         ends = breaks & ~np.r_[after_break, breaks[:-1]]
         if quoted and (inside or b'"' in block):
             in_quotes = np.logical_xor.accumulate(byte == ord('"')) ^ inside
-            ends, inside = ends & ~in_quotes, in_quotes[-1]
-        rows, after_break = rows + int(np.count_nonzero(ends)), breaks[-1]
+            ends &= ~in_quotes
+            inside = in_quotes[-1]
+        rows += int(np.count_nonzero(ends))
+        after_break = breaks[-1]
         yield rows

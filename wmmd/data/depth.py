@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from .mismatches import _Mismatch
 
-# %% ../../nbs/4_data/15_depth.ipynb #dd5b2024
+# %% ../../nbs/4_data/15_depth.ipynb #4e7404cf
 _Scale = tuple[float, float]  # the values that become black and white
 
 
@@ -29,19 +29,25 @@ def _scale_of(extents: Iterable[_Extent]) -> _Scale | None:
     """The scale for these pictures, or None if there are none."""
     if not (extents := list(extents)):
         return None
-    low, high = min(e.low for e in extents), max(e.high for e in extents)
+    low = min(e.low for e in extents)
+    high = max(e.high for e in extents)
     tops = [1] if all(e.is_float for e in extents) else [2**bits - 1 for bits in range(8, 17, 2)]
     if low >= 0 and high <= tops[-1]:
         return 0.0, float(next(top for top in tops if high <= top))
     return low, high
 
-# %% ../../nbs/4_data/15_depth.ipynb #98b9cd6f
+# %% ../../nbs/4_data/15_depth.ipynb #7afe2e87
 _BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284  # TIFF tags
+_WHITE_IS_ZERO = 0  # a value of the second
+_IN_PLANES = 2  # a value of the third: one colour after another
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
 
 
 def _raw_mode(image: Image.Image) -> str:
-    arguments = (getattr(image, "tile", None) or [[""]])[0][-1]
+    """How the file lays out a pixel, in Pillow's notation."""
+    if not (tiles := getattr(image, "tile", None)):
+        return ""
+    *_, arguments = tiles[0]
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
@@ -53,10 +59,10 @@ def _is_deep_colour(image: Image.Image) -> bool:
 def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F")) or _is_deep_colour(image)
 
-
+# %% ../../nbs/4_data/15_depth.ipynb #74d57bb2
 def _read_as(file: Any, raw_mode: str) -> np.ndarray:
     def changed(tile: Any) -> Any:
-        arguments = (raw_mode, *tile[3][1:]) if isinstance(tile[3], tuple) else raw_mode
+        arguments = (raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode
         return tile._replace(args=arguments)
 
     file.tile = [changed(tile) for tile in file.tile]
@@ -71,13 +77,13 @@ def _colour_pixels(image: Image.Image, reopen: Callable[[], Image.Image] | None)
     if raw_mode == "LA;16B":
         pairs = _read_as(reopen(), "RGBA")
         return (pairs[..., ::2] * 256 + pairs[..., 1::2])[..., [0, 0, 0, 1]]
-    in_planes = getattr(image, "tag_v2", {}).get(_PLANAR) == 2
+    in_planes = getattr(image, "tag_v2", {}).get(_PLANAR) == _IN_PLANES
     if in_planes or raw_mode[:-1] not in ("RGB;16", "RGBA;16", "RGBX;16"):
         raise ValueError("16-bit colour is read only as interleaved RGB or RGBA")
     lower = _read_as(reopen(), raw_mode[:-1] + _OTHER_ORDER[raw_mode[-1]])
     return _read_as(reopen(), raw_mode) * 256 + lower
 
-# %% ../../nbs/4_data/15_depth.ipynb #808db9c2
+# %% ../../nbs/4_data/15_depth.ipynb #86b2e8d9
 class _Deep(NamedTuple):
     values: np.ndarray  # (height, width), or with three colours
     alpha: np.ndarray | None = None
@@ -91,7 +97,7 @@ class _Deep(NamedTuple):
         values = np.asarray(ImageOps.exif_transpose(image))
         if not np.isfinite(values).all():
             raise ValueError("it has NaN or infinite pixels")
-        is_negative = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
+        is_negative = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
         if is_negative and image.mode != "F" and values.max() >= 2**14:
             return cls(2**16 - 1 - values)
         return cls(values, None, is_negative)
@@ -109,14 +115,15 @@ class _Deep(NamedTuple):
             shades = np.dstack([shades, self.alpha])
         return Image.fromarray(shades.astype(np.uint8))
 
-# %% ../../nbs/4_data/15_depth.ipynb #ae49a58c
+# %% ../../nbs/4_data/15_depth.ipynb #ed6dd119
 _DIM = 1 / 15  # of the scale: four bits short, which leaves 16 shades
-_OVERSHOOT = 0.05
+_OVERSHOOT = 0.05  # of the scale: a new picture may be a little brighter than any in training
 
 
 def _off_scale(extents: list[_Extent], scale: _Scale, count: int) -> list[_Mismatch]:
     """What is wrong with these deep pictures, of `count` in all."""
-    (low, high), found = scale, []
+    low, high = scale
+    found = []
 
     def beyond(share: float) -> list[_Extent]:
         margin = share * (high - low)

@@ -16,7 +16,7 @@ import pooch
 from .sources import PLACES
 from ..progress import _no_bar
 
-# %% ../../nbs/4_data/04_downloads.ipynb #cab9fbe1
+# %% ../../nbs/4_data/04_downloads.ipynb #a665ddca
 @dataclass(frozen=True)
 class Archive:
     """A tar file, the folder that it unpacks to, and optionally the only parts of it to keep."""
@@ -45,7 +45,7 @@ SCENES = Archive(
     tuple(f"{category}/" for categories in PLACES for category in categories),
 )
 
-# %% ../../nbs/4_data/04_downloads.ipynb #9d253db7
+# %% ../../nbs/4_data/04_downloads.ipynb #8b39a649
 def unpack(path: Path, archive: Archive, root: Path) -> None:
     """Extract the archive's folder into `root`."""
     staging = root / f".{archive.folder}.part"
@@ -56,11 +56,8 @@ def unpack(path: Path, archive: Archive, root: Path) -> None:
             tar.extraction_filter = getattr(tarfile, "data_filter", None)
             for member in tar:
                 name = member.name.removeprefix("./")
-                if (
-                    name.startswith("/")
-                    or ".." in name.split("/")
-                    or not (member.isfile() or member.isdir())
-                ):
+                escapes = name.startswith("/") or ".." in name.split("/")
+                if escapes or not (member.isfile() or member.isdir()):
                     raise ValueError(f"{path.name} has an unsafe entry: {member.name}")
                 if name.startswith(tuple(f"{archive.folder}/{part}" for part in archive.keep)):
                     tar.extract(member, staging, set_attrs=False)
@@ -72,13 +69,21 @@ def unpack(path: Path, archive: Archive, root: Path) -> None:
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
-# %% ../../nbs/4_data/04_downloads.ipynb #1b1da220
+# %% ../../nbs/4_data/04_downloads.ipynb #f6c8d8b6
+_CHUNK_BYTES = 2**20  # pooch's own kilobyte is slow for gigabytes
+_SILENT_SECONDS = 60  # before a server counts as gone
+
+
 def fetch(archive: Archive, root: Path, progress: bool = False) -> Path:
     """Download and unpack the archive unless its folder is there, and return that folder."""
     if not (root / archive.folder).is_dir():
-        name, known = archive.url.rpartition("/")[2], archive.md5 and f"md5:{archive.md5}"
+        _, _, name = archive.url.rpartition("/")
+        known = archive.md5 and f"md5:{archive.md5}"
         downloader = pooch.HTTPDownloader(
-            not _no_bar(progress), 2**20, timeout=60, headers={"User-Agent": "wmmd"}
+            not _no_bar(progress),
+            _CHUNK_BYTES,
+            timeout=_SILENT_SECONDS,
+            headers={"User-Agent": "wmmd"},
         )
         try:
             path = pooch.retrieve(archive.url, known, name, root, downloader=downloader)
@@ -87,7 +92,7 @@ def fetch(archive: Archive, root: Path, progress: bool = False) -> Path:
         unpack(Path(path), archive, root)
     return root / archive.folder
 
-# %% ../../nbs/4_data/04_downloads.ipynb #948327c5
+# %% ../../nbs/4_data/04_downloads.ipynb #a23495e9
 def download_birds(root: Path, progress: bool = False) -> Path:
     """CUB's photos and masks (1.2 GB), as a folder for `find_birds`."""
     fetch(MASKS, root, progress)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_data/21_encoders.ipynb #4cb00a9b
+# %% ../../nbs/4_data/21_encoders.ipynb #8b9659e2
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from .backbones import Backbone, _is_for_images, _own_backbone, load_backbone, to_pixels
-from .depth import _off_scale, _scale_of
+from .depth import _off_scale, _Scale, _scale_of
 from .features import default_cache, image_features
 from .featurisers import _Array, _plain, _State
 from .folders import _folder_table
@@ -31,6 +31,44 @@ from .mismatches import _Mismatch
 from .sentences import SentenceEncoder, _as_published, _fingerprint, _TextEncoder
 from .tables import find_column
 from ..device import best_device
+
+# %% ../../nbs/4_data/21_encoders.ipynb #c563ebae
+@dataclass
+class _Network:
+    """Where a network comes from, and what a saved model keeps of it."""
+
+    source: str | nn.Module | None  # None for a saved module that `load` was not given
+    column: str | None = None
+    fingerprint: str | None = None  # of the published weights
+    weights: dict[str, Tensor] = field(default_factory=dict, repr=False)  # in their place
+    progress: bool = False
+
+    def tuned(self, network: nn.Module) -> Self:
+        return replace(self, weights={k: v.cpu() for k, v in network.state_dict().items()})
+
+    def _module(self) -> nn.Module:
+        if not isinstance(self.source, nn.Module):
+            raise ValueError(
+                "this model's encoder is a module of your own, and a saved model holds no code:"
+                " open it with wmmd.load(path, encoder=module)"
+            )
+        return copy.deepcopy(self.source)
+
+    def _restored(self, network: nn.Module) -> None:
+        if not self.weights:
+            return
+        try:
+            network.load_state_dict(self.weights)
+        except RuntimeError as error:
+            raise ValueError(f"the encoder is not the one that was saved: {error}") from error
+
+    def _hold_to(self, fingerprint: str) -> None:
+        """Note the published weights' fingerprint the first time, and insist on it afterwards."""
+        self.fingerprint = self.fingerprint or fingerprint
+        if fingerprint != self.fingerprint and not self.weights:
+            raise ValueError(
+                f"the weights of {self.source} are not those that the model was trained on"
+            )
 
 # %% ../../nbs/4_data/21_encoders.ipynb #5416489c
 def _is_matrix(X: Any) -> bool:
@@ -56,16 +94,9 @@ def _entries(X: Any, column: str | None) -> list:
         raise ValueError("X has no rows")
     return list(X[:, 0] if isinstance(X, np.ndarray) and X.shape[1:] == (1,) else X)
 
-# %% ../../nbs/4_data/21_encoders.ipynb #ea8fa218
-@dataclass
-class _Encoder:
-    """A featuriser with a network, which is loaded when it is first needed."""
-
-    source: str | nn.Module | None  # None for a saved module that `load` was not given
-    column: str | None = None
-    fingerprint: str | None = None  # of the published weights
-    weights: dict[str, Tensor] = field(default_factory=dict, repr=False)  # in their place
-    progress: bool = False
+# %% ../../nbs/4_data/21_encoders.ipynb #36eaed09
+class _Encoder(_Network):
+    """A featuriser with a network."""
 
     kind: ClassVar[str]
     takes: ClassVar[tuple[type, ...]]
@@ -101,9 +132,6 @@ class _Encoder:
     def __call__(self, inputs: Any) -> Tensor:
         return self._embedded(inputs) if isinstance(inputs, list) else _Array()(inputs)
 
-    def tuned(self, network: nn.Module) -> Self:
-        return replace(self, weights={k: v.cpu() for k, v in network.state_dict().items()})
-
     def state(self) -> _State:
         name = self.source if isinstance(self.source, str) else None
         weights = self.weights or ({} if name else self.network.state_dict())
@@ -112,41 +140,48 @@ class _Encoder:
         # Copies, since safetensors refuses weights that are tied.
         return {"source": source}, {f"encoder/{k}": v.clone() for k, v in weights.items()}
 
-    def _module(self) -> nn.Module:
-        if not isinstance(self.source, nn.Module):
-            raise ValueError(
-                "this model's encoder is a module of your own, and a saved model holds no code:"
-                " open it with wmmd.load(path, encoder=module)"
-            )
-        return copy.deepcopy(self.source)
+# %% ../../nbs/4_data/21_encoders.ipynb #b44d7d66
+def _training_scale(images: list) -> _Scale | None:
+    extents = list(_extents(images).values())
+    if (scale := _scale_of(extents)) is None:
+        return None
+    for found in _off_scale(extents, scale, len(images)):
+        brightest = max(extents, key=lambda extent: extent.high).name
+        warnings.warn(f"{found.said}. The brightest is {brightest}.", stacklevel=3)
+    return scale
 
-    def _restored(self, network: nn.Module) -> None:
-        if not self.weights:
-            return
-        try:
-            network.load_state_dict(self.weights)
-        except RuntimeError as error:
-            raise ValueError(f"the encoder is not the one that was saved: {error}") from error
 
-    def _hold_to(self, fingerprint: str) -> None:
-        """Note the published weights' fingerprint the first time, and insist on it afterwards."""
-        self.fingerprint = self.fingerprint or fingerprint
-        if fingerprint != self.fingerprint and not self.weights:
-            raise ValueError(
-                f"the weights of {self.source} are not those that the model was trained on"
-            )
+def _scale_mismatches(images: list, scale: _Reading) -> list[_Mismatch]:
+    if not (extents := list(_extents(images).values())):
+        return []
+    if isinstance(scale, tuple):
+        return _off_scale(extents, scale, len(images))
+    used = "each is put on its own" if scale else "they get one of their own"
+    said = f"{len(extents):,} of {len(images):,} images have over 8 bits, such as"
+    return [_Mismatch(f"{said} {extents[0].name}, and the model has no scale for them: {used}")]
 
-# %% ../../nbs/4_data/21_encoders.ipynb #bb176d6c
+# %% ../../nbs/4_data/21_encoders.ipynb #31781577
 _AT_ONCE = 16  # pictures
 
 
+def _seen(image: Any, scale: _Reading) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return _as_seen(image, scale=scale)
+    return read_image(Path(image), scale=scale)
+
+
+def _pixel_batches(images: Sequence, scale: _Reading, size: int) -> Iterator[Tensor]:
+    scale = scale or _scale_of(_extents(images).values())
+    for start in range(0, len(images), _AT_ONCE):
+        yield to_pixels([_seen(image, scale) for image in images[start : start + _AT_ONCE]], size)
+
+# %% ../../nbs/4_data/21_encoders.ipynb #b623a0df
 @dataclass
 class _Images(_Encoder):
     """Paths or PIL images, through a backbone."""
 
     size: int | None = None
     scale: _Reading = None
-
     kind = "image"
     takes = (str, PathLike, Image.Image)
 
@@ -167,45 +202,26 @@ class _Images(_Encoder):
 
     def settled(self, parts: Sequence[Any]) -> Self:
         images = [image for part in parts if isinstance(part, list) for image in part]
-        extents = [] if self.scale else list(_extents(images).values())
-        if (scale := _scale_of(extents)) is None:
+        if self.scale or (scale := _training_scale(images)) is None:
             return self
-        for found in _off_scale(extents, scale, len(images)):
-            brightest = max(extents, key=lambda extent: extent.high).name
-            warnings.warn(f"{found.said}. The brightest is {brightest}.", stacklevel=2)
         settled = copy.copy(self)  # with its network, if that is loaded
         settled.scale = scale
         return settled
 
     def mismatches(self, inputs: Any) -> list[_Mismatch]:
-        if not (isinstance(inputs, list) and (extents := list(_extents(inputs).values()))):
-            return []
-        if isinstance(self.scale, tuple):
-            return _off_scale(extents, self.scale, len(inputs))
-        used = "each is put on its own" if self.scale else "they get one of their own"
-        said = f"{len(extents):,} of {len(inputs):,} images have over 8 bits, such as"
-        return [_Mismatch(f"{said} {extents[0].name}, and the model has no scale for them: {used}")]
+        return _scale_mismatches(inputs, self.scale) if isinstance(inputs, list) else []
 
     def raw(self, inputs: Sequence) -> Tensor:
         survey([Path(entry) for entry in inputs if not isinstance(entry, Image.Image)])
-        return torch.cat(list(self._batches(inputs)))
-
-    def _batches(self, inputs: Sequence) -> Iterator[Tensor]:
-        scale = self.scale or _scale_of(_extents(inputs).values())
-        for start in range(0, len(inputs), _AT_ONCE):
-            seen = [
-                _as_seen(entry, scale=scale)
-                if isinstance(entry, Image.Image)
-                else read_image(Path(entry), scale=scale)
-                for entry in inputs[start : start + _AT_ONCE]
-            ]
-            yield to_pixels(seen, self.backbone.size)
+        return torch.cat(list(_pixel_batches(inputs, self.scale, self.backbone.size)))
 
     def _embedded(self, inputs: list) -> Tensor:
         if isinstance(self.source, str) and not any(isinstance(e, Image.Image) for e in inputs):
-            files, cache = [Path(entry) for entry in inputs], default_cache()
+            files = [Path(entry) for entry in inputs]
+            cache = default_cache()
             return image_features(files, self.backbone, cache, self.progress, scale=self.scale)
-        return torch.cat([self.backbone.embed(pixels) for pixels in self._batches(inputs)])
+        batches = _pixel_batches(inputs, self.scale, self.backbone.size)
+        return torch.cat([self.backbone.embed(pixels) for pixels in batches])
 
     def state(self) -> _State:
         about, tensors = super().state()
@@ -255,7 +271,7 @@ class _Texts(_Encoder):
         recipe = {"pooling": self.pooling, "unit_length": self.unit_length}
         return {"source": about["source"] | recipe}, tensors
 
-# %% ../../nbs/4_data/21_encoders.ipynb #20629360
+# %% ../../nbs/4_data/21_encoders.ipynb #e2dbdc61
 @dataclass
 class _Tensors(_Encoder):
     """An array of any shape, through a user's module."""
@@ -279,10 +295,11 @@ class _Tensors(_Encoder):
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor) -> Tensor:
-        batches, device = inputs.split(4 * _AT_ONCE), next(self.network.parameters(), inputs).device
+        batches = inputs.split(4 * _AT_ONCE)
+        device = next(self.network.parameters(), inputs).device
         return torch.cat([self.network.eval()(batch.to(device)).cpu() for batch in batches])
 
-# %% ../../nbs/4_data/21_encoders.ipynb #a3c0332b
+# %% ../../nbs/4_data/21_encoders.ipynb #853b4a6d
 def _encoder_for(source: Any, X: Any, size: int | None, progress: bool) -> _Encoder:
     """The featuriser for the estimator's `encoder` argument, with its network loaded."""
     if isinstance(source, _Encoder):
@@ -307,13 +324,14 @@ def _encoder_for(source: Any, X: Any, size: int | None, progress: bool) -> _Enco
     encoder.network.eval()
     return encoder
 
-
+# %% ../../nbs/4_data/21_encoders.ipynb #4199fdf2
 def _stored_encoder(
     source: dict[str, Any], tensors: dict[str, Tensor], module: nn.Module | None
 ) -> _Encoder:
     """The featuriser whose `state` this was."""
     settings = dict(source)
-    kind, name = settings.pop("kind"), settings.pop("backbone")
+    kind = settings.pop("kind")
+    name = settings.pop("backbone")
     if kind == "text":
         settings.setdefault("pooling", "mean")  # format 1 had no other
     if kind == "image":

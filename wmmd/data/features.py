@@ -25,13 +25,13 @@ from .depth import _scale_of
 from .images import _extents, _Reading, read_image, survey
 from ..progress import _no_bar
 
-# %% ../../nbs/4_data/18_features.ipynb #f3df37b2
+# %% ../../nbs/4_data/18_features.ipynb #6e4f6547
 def default_cache() -> Path:
     """`$WMMD_CACHE`, or `wmmd` in the user's cache folder."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("WMMD_CACHE") or user_cache / "wmmd")
 
-# %% ../../nbs/4_data/18_features.ipynb #34263d73
+# %% ../../nbs/4_data/18_features.ipynb #f648f351
 _VERSION = 2
 _log = logging.getLogger("wmmd")
 
@@ -44,7 +44,8 @@ def _upgrade(database: sqlite3.Connection) -> None:
     database.create_function("crc", 3, _checksum)
     with database:
         database.execute("BEGIN IMMEDIATE")
-        if database.execute("PRAGMA user_version").fetchone()[0] < _VERSION:  # or another run did
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version < _VERSION:  # another run may have got here first
             for statement in (
                 "CREATE TABLE IF NOT EXISTS features"
                 " (backbone TEXT, image BLOB, vector BLOB, PRIMARY KEY (backbone, image))",
@@ -55,6 +56,9 @@ def _upgrade(database: sqlite3.Connection) -> None:
             ):
                 database.execute(statement)
 
+# %% ../../nbs/4_data/18_features.ipynb #97fa1bbf
+_WAIT_SECONDS = 60  # for another run to finish writing
+
 
 @contextmanager
 def _database(folder: Path) -> Iterator[sqlite3.Connection]:
@@ -62,7 +66,7 @@ def _database(folder: Path) -> Iterator[sqlite3.Connection]:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "features.sqlite"
     try:
-        with closing(sqlite3.connect(path, timeout=60)) as database:
+        with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > _VERSION:
                 raise ValueError(f"{path} has format version {version}: upgrade wmmd")
@@ -78,12 +82,13 @@ def _database(folder: Path) -> Iterator[sqlite3.Connection]:
     except sqlite3.DatabaseError as error:
         raise ValueError(f"the feature cache {path} is damaged ({error}): delete it") from error
 
-# %% ../../nbs/4_data/18_features.ipynb #a94d2140
+# %% ../../nbs/4_data/18_features.ipynb #ea7cd723
 def _sound_vectors(
     database: sqlite3.Connection, backbone: str, keys: Sequence[bytes]
 ) -> dict[bytes, np.ndarray]:
     """The stored vectors of those images that have one, unless it is damaged."""
-    found, damaged = {}, 0
+    found = {}
+    damaged = 0
     for key in set(keys):
         query = "SELECT * FROM features WHERE backbone = ? AND image = ?"
         for _, _, blob, *stored in database.execute(query, (backbone, key)):
@@ -97,7 +102,18 @@ def _sound_vectors(
         _log.warning("%d cached vectors are damaged, and will be computed again", damaged)
     return found
 
-# %% ../../nbs/4_data/18_features.ipynb #0311e3bb
+# %% ../../nbs/4_data/18_features.ipynb #63de51e6
+_GPU_BATCH = 64
+_CPU_BATCH = 4  # small batches keep the activations in the processor's cache
+
+
+def _store(database: sqlite3.Connection, backbone: str, vectors: dict[bytes, np.ndarray]) -> None:
+    rows = [(backbone, key, vector.tobytes()) for key, vector in vectors.items()]
+    with database:
+        insert = "INSERT OR REPLACE INTO features VALUES (?, ?, ?, ?)"
+        database.executemany(insert, [(*row, _checksum(*row)) for row in rows])
+
+# %% ../../nbs/4_data/18_features.ipynb #f18264a6
 def image_features(
     paths: Sequence[Path],
     backbone: Backbone,
@@ -110,10 +126,10 @@ def image_features(
 
     Deep images are put on one `scale`, by default the one that holds them all.
     """
-    name, deep = backbone.fingerprint, {} if scale == "format 1" else _extents(paths)
+    name = backbone.fingerprint
+    deep = {} if scale == "format 1" else _extents(paths)
     scale = scale or _scale_of(deep.values())
-    # On a CPU, small batches keep the activations in the processor's cache.
-    step = 64 if next(backbone.encoder.parameters()).is_cuda else 4
+    step = _GPU_BATCH if next(backbone.encoder.parameters()).is_cuda else _CPU_BATCH
     with _database(cache) as database:
         stored = database.execute("SELECT image FROM features WHERE backbone = ?", (name,))
         keys = survey(paths, frozenset(digest for (digest,) in stored))
@@ -129,9 +145,6 @@ def image_features(
                 pictures = [read_image(path, scale=scale) for path in batch.values()]
                 made = backbone.embed(to_pixels(pictures, backbone.size)).numpy().astype("<f4")
                 vectors.update(zip(batch, made, strict=True))
-                rows = [(name, key, vectors[key].tobytes()) for key in batch]
-                with database:
-                    insert = "INSERT OR REPLACE INTO features VALUES (?, ?, ?, ?)"
-                    database.executemany(insert, [(*row, _checksum(*row)) for row in rows])
+                _store(database, name, {key: vectors[key] for key in batch})
                 bar.update(len(batch))
     return torch.from_numpy(np.stack([vectors[key] for key in keys]))

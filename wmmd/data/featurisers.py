@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_data/20_featurisers.ipynb #56d91a6e
+# %% ../../nbs/4_data/20_featurisers.ipynb #ef008d2a
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from .columns import MAX_CATEGORIES, Column, _Cells
+from .columns import MAX_CATEGORIES, Column, _Cells, _features, _with_cap
 from .mismatches import _is_in_order, _likely_mark, _Mismatch, _mismatches
 from .numerals import _proven_marks
 from .records import _elements
@@ -53,7 +53,7 @@ def _plain(values: Any) -> Any:
         return values
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
-# %% ../../nbs/4_data/20_featurisers.ipynb #58de9c61
+# %% ../../nbs/4_data/20_featurisers.ipynb #cca21fe6
 @dataclass(frozen=True)
 class _Array:
     """Numbers that are features already."""
@@ -64,52 +64,52 @@ class _Array:
         return validate(_plain(X), dtype=[np.float32, np.float64])
 
     def settled(self, parts: Sequence[np.ndarray]) -> Self:
-        joined = (_Cells(np.concatenate(c)) for c in zip(*(part.T for part in parts), strict=True))
+        by_column = zip(*(part.T for part in parts), strict=True)
+        joined = (_Cells(np.concatenate(pieces)) for pieces in by_column)
         return replace(self, columns=[Column._of(str(k), cells) for k, cells in enumerate(joined)])
 
     def mismatches(self, inputs: np.ndarray) -> list[_Mismatch]:
         ends = zip(self.columns, inputs.min(0).tolist(), inputs.max(0).tolist(), strict=False)
         odd = [k for k, end in enumerate(ends) if not _is_in_order(*end)]
-        columns, cells = [self.columns[k] for k in odd], [_Cells(inputs[:, k]) for k in odd]
+        columns = [self.columns[k] for k in odd]
+        cells = [_Cells(inputs[:, k]) for k in odd]
         return _mismatches(columns, cells, pd.RangeIndex(len(inputs)), len(self.columns))
 
     def __call__(self, inputs: np.ndarray) -> Tensor:
-        capped = {k: c._capped(inputs[:, k]) for k, c in enumerate(self.columns) if c.width > 1}
+        capped = {k: _with_cap(c, inputs[:, k]) for k, c in enumerate(self.columns) if c.width > 1}
         if capped:
-            inputs = np.column_stack(
-                [inputs, *(e for _, *beyond in capped.values() for e in beyond)]
-            )
+            excesses = [excess for _, *beyond in capped.values() for excess in beyond]
+            inputs = np.column_stack([inputs, *excesses])
             inputs[:, list(capped)] = np.transpose([values for values, *_ in capped.values()])
         return torch.from_numpy(np.require(inputs, requirements=["C", "W"]))
 
     def state(self) -> _State:
         return {"array_columns": [vars(column) for column in self.columns]}, {}
 
-# %% ../../nbs/4_data/20_featurisers.ipynb #d54ae35d
+# %% ../../nbs/4_data/20_featurisers.ipynb #766f65ea
+def _holds_vectors(cells: pd.Series) -> bool:
+    if cells.dtype.kind != "O" or isinstance(cells.dtype, pd.StringDtype):
+        return False
+    return any(isinstance(first, list | np.ndarray) for first in cells.dropna()[:1].tolist())
+
+
+def _flattened(frame: pd.DataFrame) -> Iterator[tuple[Any, pd.Series]]:
+    for name, cells in frame.items():
+        if not _holds_vectors(cells):
+            yield name, cells
+            continue
+        try:
+            elements = _elements(name, pa.array(cells, from_pandas=True))
+        except pa.ArrowException as error:
+            raise ValueError(f"column {name!r} holds no vectors of numbers: {error}") from error
+        for title, values in elements.items():
+            yield title, pd.Series(np.asarray(values, float), cells.index, name=title)
+
+
 def _columns_of(frame: pd.DataFrame) -> dict[Any, pd.Series]:
-    def flattened() -> Iterator[tuple[Any, pd.Series]]:
-        for name, cells in frame.items():
-            first = (
-                cells.dropna()[:1].tolist()
-                if cells.dtype.kind == "O" and not is_text(cells)
-                else []
-            )
-            if not (first and isinstance(first[0], list | np.ndarray)):
-                yield name, cells
-                continue
-            try:
-                elements = _elements(name, pa.array(cells, from_pandas=True))
-            except pa.ArrowException as error:
-                raise ValueError(f"column {name!r} holds no vectors of numbers: {error}") from error
-            for title, values in elements.items():
-                yield title, pd.Series(np.asarray(values, float), cells.index, name=title)
+    return _without_copies(_flattened(frame), "X", key=str)
 
-    def is_text(cells: pd.Series) -> bool:
-        return isinstance(cells.dtype, pd.StringDtype)
-
-    return _without_copies(flattened(), "X", key=str)
-
-# %% ../../nbs/4_data/20_featurisers.ipynb #e05a3810
+# %% ../../nbs/4_data/20_featurisers.ipynb #94dc03bf
 def _first_reading(cells: pd.Series) -> _Cells:
     if pd.api.types.is_numeric_dtype(cells.dtype):
         return _Cells.as_numbers(cells)
@@ -125,7 +125,7 @@ def _first_reading(cells: pd.Series) -> _Cells:
 
 @dataclass(frozen=True)
 class _Sheet:
-    """The cells of a model's columns, and the names of the rows."""
+    """The entries of a model's columns, and the names of the rows."""
 
     cells: list[_Cells]
     index: pd.Index
@@ -133,7 +133,31 @@ class _Sheet:
     def __len__(self) -> int:
         return len(self.index)
 
-# %% ../../nbs/4_data/20_featurisers.ipynb #73b20481
+# %% ../../nbs/4_data/20_featurisers.ipynb #8a7e55cc
+def _matched(columns: Sequence[Column], frame: pd.DataFrame, named: bool) -> list[pd.Series]:
+    """The frame's entries for each of a model's columns."""
+    given = _columns_of(frame)
+    try:
+        find = _finder(given)
+        return [given[find(column.name)] for column in columns]
+    except ValueError as error:
+        if named or len(given) != len(columns):
+            raise
+        if list(given) != list(range(len(given))):
+            warnings.warn(f"Columns are matched by position, since {error}", stacklevel=2)
+        return list(given.values())
+
+# %% ../../nbs/4_data/20_featurisers.ipynb #b4aa6d76
+def _mark_finder(frame: pd.DataFrame) -> Callable[[Column, dict[str, np.ndarray]], str | None]:
+    proven = cache(partial(_proven_marks, frame))
+
+    def mark(column: Column, readings: dict[str, np.ndarray]) -> str | None:
+        usual = None if proven() or frame.attrs.get("delimiter") == ";" else "."
+        return _likely_mark(column, readings, proven()) or usual
+
+    return mark
+
+# %% ../../nbs/4_data/20_featurisers.ipynb #d67bfa56
 @dataclass(frozen=True)
 class _Table:
     """A data frame's columns. `named` is whether their names were all strings."""
@@ -154,27 +178,12 @@ class _Table:
             X = X.set_axis([column.name for column in self.columns], axis=1)
         if len(X) == 0:
             raise ValueError("X has no rows")
-        proven = cache(partial(_proven_marks, X))
-
-        def mark(column: Column, readings: dict[str, np.ndarray]) -> str | None:
-            usual = None if proven() or X.attrs.get("delimiter") == ";" else "."
-            return _likely_mark(column, readings, proven()) or usual
-
-        pairs = zip(self.columns, self._matched(X), strict=True)
-        return _Sheet(
-            [c._read(cells, self.decimal or partial(mark, c)) for c, cells in pairs], X.index
-        )
-
-    def _matched(self, frame: pd.DataFrame) -> list[pd.Series]:
-        given = _columns_of(frame)
-        try:
-            return [given[name] for name in map(_finder(given), (c.name for c in self.columns))]
-        except ValueError as error:
-            if self.named or len(given) != len(self.columns):
-                raise
-            if list(given) != list(range(len(given))):
-                warnings.warn(f"Columns are matched by position, since {error}", stacklevel=2)
-            return list(given.values())
+        mark = _mark_finder(X)
+        pairs = zip(self.columns, _matched(self.columns, X, self.named), strict=True)
+        read = [
+            column._read(cells, self.decimal or partial(mark, column)) for column, cells in pairs
+        ]
+        return _Sheet(read, X.index)
 
     def settled(self, parts: Sequence[_Sheet]) -> Self:
         if len(parts) == 1:
@@ -188,29 +197,22 @@ class _Table:
     def __call__(self, inputs: _Sheet) -> Tensor:
         features = np.empty((sum(c.width for c in self.columns), len(inputs)), np.float32)
         pairs = zip(self.columns, inputs.cells, strict=True)
-        for k, feature in enumerate(f for column, cells in pairs for f in column._features(cells)):
+        for k, feature in enumerate(f for column, cells in pairs for f in _features(column, cells)):
             features[k] = feature
         return torch.from_numpy(features).T.contiguous()
 
     def state(self) -> _State:
         return {"columns": [vars(column) for column in self.columns]}, {}
 
-# %% ../../nbs/4_data/20_featurisers.ipynb #c4d42ff8
+# %% ../../nbs/4_data/20_featurisers.ipynb #6dc189c8
 def _is_numeric_matrix(X: Any) -> bool:
     return isinstance(X, np.ndarray) and X.ndim == 2 and X.size > 0 and X.dtype.kind in "fiu"
 
 
 def _plain_columns(frame: pd.DataFrame) -> list:
     """The columns of numbers or words. What to expect of dates or objects is the user's to say."""
-    plain = {
-        "string",
-        "categorical",
-        "boolean",
-        "integer",
-        "floating",
-        "mixed-integer-float",
-        "empty",
-    }
+    plain = {"string", "categorical", "boolean", "empty"}
+    plain |= {"integer", "floating", "mixed-integer-float"}
     named_once = frame.loc[:, ~frame.columns.duplicated(keep=False)]
     return [name for name, cells in named_once.items() if pd.api.types.infer_dtype(cells) in plain]
 
@@ -218,14 +220,36 @@ def _plain_columns(frame: pd.DataFrame) -> list:
 def _respelt(frame: pd.DataFrame, categories: dict[Any, list]) -> pd.DataFrame:
     frame = frame.copy(deep=False)
     for name, known in categories.items():
-        if name in frame and len(new := frame[name][~frame[name].isin(known)].dropna().unique()):
-            lookup = _Lookup(known)
-            if same := {value: known[k] for value in new if (k := lookup(value)) >= 0}:
-                cells = frame[name].astype(object).replace(same)
-                frame[name] = cells.astype("category") if frame[name].dtype == "category" else cells
+        if name not in frame:
+            continue
+        given = frame[name]
+        new = given[~given.isin(known)].dropna().unique()
+        lookup = _Lookup(known)
+        if same := {value: known[k] for value in new if (k := lookup(value)) >= 0}:
+            respelt = given.astype(object).replace(same)
+            frame[name] = respelt.astype("category") if given.dtype == "category" else respelt
     return frame
 
-# %% ../../nbs/4_data/20_featurisers.ipynb #0ee100f0
+# %% ../../nbs/4_data/20_featurisers.ipynb #188b9a7e
+def _stacked(parts: Sequence[Any]) -> Any:
+    """The rows of each part, below those of the part before."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts))
+    if isinstance(first, pd.DataFrame):
+        frames = [pd.DataFrame(part, columns=first.columns) for part in parts]
+        joined = pd.concat(frames, ignore_index=True)
+        # Categories that differ between the parts would be joined as plain text.
+        return joined.astype(dict.fromkeys(first.select_dtypes("category"), "category"))
+    if sparse.issparse(first):
+        return sparse.vstack(parts, "csr")
+    if isinstance(first, np.ndarray):
+        return np.concatenate(parts)
+    return [row for part in parts for row in part]
+
+# %% ../../nbs/4_data/20_featurisers.ipynb #bbda23f3
 @dataclass(frozen=True)
 class _AsGiven:
     """Whatever a scikit-learn estimator takes."""
@@ -265,21 +289,3 @@ class _AsGiven:
 
     def state(self) -> _State:
         return {}, {}
-
-
-def _stacked(parts: Sequence[Any]) -> Any:
-    """The rows of each part, below those of the part before."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    if isinstance(first, Tensor):
-        return torch.cat(list(parts))
-    if isinstance(first, pd.DataFrame):
-        joined = pd.concat(
-            [pd.DataFrame(p, columns=first.columns) for p in parts], ignore_index=True
-        )
-        # Categories that differ between the parts would be joined as plain text.
-        return joined.astype(dict.fromkeys(first.select_dtypes("category"), "category"))
-    if sparse.issparse(first):
-        return sparse.vstack(parts, "csr")
-    return np.concatenate(parts) if isinstance(first, np.ndarray) else [r for p in parts for r in p]

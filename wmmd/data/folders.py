@@ -34,7 +34,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         else:
             yield folder / name
 
-# %% ../../nbs/4_data/16_folders.ipynb #09f0ecc1
+# %% ../../nbs/4_data/16_folders.ipynb #5ab4fbf2
 def _contents(root: Path) -> tuple[list[Path], bool]:
     """The files to use, relative to `root`, and whether they are texts."""
     files = [path.relative_to(root) for path in _walk(root)]
@@ -52,7 +52,7 @@ def _contents(root: Path) -> tuple[list[Path], bool]:
         )
     return used, used is texts
 
-
+# %% ../../nbs/4_data/16_folders.ipynb #b2e1e40b
 def _text_in(path: Path) -> str:
     """The same text whichever system saved it, since a tokenizer could tell them apart."""
     lines = unicodedata.normalize("NFC", read_text(path)).strip().splitlines()

@@ -17,8 +17,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .depth import _Deep, _Extent, _is_deep, _Scale
 
-# %% ../../nbs/4_data/14_images.ipynb #1f753971
-MAX_PIXELS = 80_000_000
+# %% ../../nbs/4_data/14_images.ipynb #44ed341c
+MAX_PIXELS = 80_000_000  # just under where Pillow starts to warn
 _Reading = _Scale | Literal["format 1"] | None
 _Reopen = Callable[[], Image.Image] | None
 
@@ -41,7 +41,7 @@ def _check_pixels(image: Image.Image) -> None:
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels")
 
-# %% ../../nbs/4_data/14_images.ipynb #fbec22ad
+# %% ../../nbs/4_data/14_images.ipynb #6f61d08e
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Image.Image, _Reopen]]:
     """The file, not yet decoded, and a way to open it again. Any error names it."""
@@ -78,7 +78,7 @@ def _extents(images: Sequence[str | Path | Image.Image]) -> dict[int, _Extent]:
             found[k] = _Deep.of(image).extent(f"X[{k}]")
     return found
 
-# %% ../../nbs/4_data/14_images.ipynb #867a9cb9
+# %% ../../nbs/4_data/14_images.ipynb #56570c5b
 def survey(paths: Sequence[Path], known: frozenset[bytes] = frozenset()) -> list[bytes]:
     """The SHA-256 of every image, or one error that lists all the unreadable ones."""
     digests, problems = [], []

@@ -16,9 +16,12 @@ import pandas as pd
 from .columns import MAX_CATEGORIES, Column, _Cells
 from ..spellings import _roughly
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #ede58c31
+# %% ../../nbs/4_data/13_mismatches.ipynb #afad2123
 _ENOUGH_ROWS = 10  # in fewer, "most of the column" can be one odd patient
-_MORE_THAN_USUAL = 0.2  # of the rows, where some such cells are to be expected
+_MORE_THAN_USUAL = 0.2  # of the rows, where some such entries are to be expected
+_SLACK = 0.02  # where few are expected, an excess of twice that share and this is news
+_STANDARD_ERRORS = 4  # so that chance alone hardly ever raises a warning
+_MOST = 0.5  # a larger share of unusable rows is fatal
 
 
 class _Mismatch(NamedTuple):
@@ -36,8 +39,9 @@ def _is_news(rows: np.ndarray, usual: float) -> bool:
     """Whether there are clearly more of these rows than the `usual` share."""
     if usual == 0:
         return bool(rows.any())
-    chance = 4 * (usual * (1 - usual) / len(rows)) ** 0.5
-    return bool(rows.mean() > usual + max(chance, min(_MORE_THAN_USUAL, 2 * usual + 0.02)))
+    chance = _STANDARD_ERRORS * (usual * (1 - usual) / len(rows)) ** 0.5
+    notable = min(_MORE_THAN_USUAL, 2 * usual + _SLACK)
+    return bool(rows.mean() > usual + max(chance, notable))
 
 
 def _gaps(gap: np.ndarray, usual: float, index: pd.Index) -> list[str]:
@@ -45,13 +49,15 @@ def _gaps(gap: np.ndarray, usual: float, index: pd.Index) -> list[str]:
     what = f"are empty, where training had {before}"
     return [_counted(gap, what, index)] if _is_news(gap, usual) else []
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #7ae7ede8
+# %% ../../nbs/4_data/13_mismatches.ipynb #2c9bbe47
 _FEW_NEW = 0.1  # up to this share of one-off categories, each new one is worth a word
+_EXAMPLES = 5  # of the known categories, in a message
 
 
 def _in_categories(column: Column, cells: _Cells, index: pd.Index) -> tuple[list[str], float]:
     """What is wrong, and the excess share of unusable rows."""
-    names, known = cells.names or [], column.categories or []
+    names = cells.names or []
+    known = column.categories or []
     is_new = column._places(cells) < 0
     gap = np.array([_roughly(name) == "" for name in names])[cells.values]
     gap &= is_new | np.array([name not in known or not name for name in names])[cells.values]
@@ -61,13 +67,14 @@ def _in_categories(column: Column, cells: _Cells, index: pd.Index) -> tuple[list
     usual_new = float(len(known) == MAX_CATEGORIES) if column.new is None else column.new
     said = _gaps(gap, usual_gaps, index)
     if _is_news(is_new, usual_new * (usual_new > _FEW_NEW)):
-        what = f"have a category that training did not (it had {str(known[:5])[1:-1]}"
-        what += ", …)" if len(known) > 5 else ")"
+        examples = ", ".join(map(repr, known[:_EXAMPLES]))
+        what = f"have a category that training did not (it had {examples}"
+        what += ", …)" if len(known) > _EXAMPLES else ")"
         said.append(_counted(is_new, what, index, names[cells.values[is_new.argmax()]]))
     return said, max(0, gap.mean() - usual_gaps) + max(0, is_new.mean() - usual_new)
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #d7fadfb5
-_SHRUNK = 10
+# %% ../../nbs/4_data/13_mismatches.ipynb #df56c514
+_SHRUNK = 10  # the step between most units
 
 
 def _out_of_range(
@@ -78,9 +85,12 @@ def _out_of_range(
         return [], 0.0
     reach = 0 if column.kind == "code" and margin <= 1 else margin * (high - low)
     far = (values < low - reach) | (values > high + reach)
-    outside, present = (values < low) | (values > high), ~np.isnan(values)
-    usual, span = column.far_below + column.far_above, f"the training range, {low:g} to {high:g}"
-    said, enough = [], present.sum() >= _ENOUGH_ROWS
+    outside = (values < low) | (values > high)
+    present = ~np.isnan(values)
+    enough = present.sum() >= _ENOUGH_ROWS
+    usual = column.far_below + column.far_above
+    span = f"the training range, {low:g} to {high:g}"
+    said = []
     if enough and column.kind != "code" and _SHRUNK * np.nanmax(abs(values)) < abs(column.median):
         said.append(f"all values are under a tenth of the training median, {column.median:g}")
         far |= outside
@@ -92,12 +102,13 @@ def _out_of_range(
         said.append(_counted(far, f"are {how} {span}", index, float(values[far.argmax()])))
     return said, max(0, far.mean() - usual)
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #c47a2c27
+# %% ../../nbs/4_data/13_mismatches.ipynb #c6d2a5a2
 def _in_numbers(
     column: Column, cells: _Cells, index: pd.Index, margin: float
 ) -> tuple[list[str], float]:
     said, excess = _out_of_range(column, cells.values, index, margin)
-    gap, usual = np.isnan(cells.values), column.has_gaps if column.gaps is None else column.gaps
+    gap = np.isnan(cells.values)
+    usual = column.has_gaps if column.gaps is None else column.gaps
     if (words := cells.words) is not None:
         said.append(
             f"{len(words):,} of {len(gap):,} rows are not numbers and count as empty, such as"
@@ -107,8 +118,9 @@ def _in_numbers(
         said += _gaps(gap, usual, index)
     return said, excess + max(0, gap.mean() - usual)
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #fc079310
-_WIDE, _WIDE_MARGIN = 256, 10
+# %% ../../nbs/4_data/13_mismatches.ipynb #984fee81
+_WIDE = 256  # columns: more than a table that is kept by hand
+_WIDE_MARGIN = 10  # in widths of the training range, where a narrow table gets one
 
 
 def _is_in_order(column: Column, least: float, most: float) -> bool:
@@ -123,7 +135,8 @@ def _mismatches(
     columns: Sequence[Column], cells: Sequence[_Cells], index: pd.Index, width: int
 ) -> list[_Mismatch]:
     """How these columns, of `width` in all, differ from what training saw."""
-    found, margin = [], _WIDE_MARGIN if width >= _WIDE else 1
+    margin = _WIDE_MARGIN if width >= _WIDE else 1
+    found = []
     for column, read in zip(columns, cells, strict=True):
         if column.categories is not None:
             said, excess = _in_categories(column, read, index)
@@ -132,12 +145,12 @@ def _mismatches(
         else:
             said, excess = _in_numbers(column, read, index, margin)
         if said:
-            is_fatal = excess > 0.5 and (len(index) >= _ENOUGH_ROWS or read.words is not None)
+            is_fatal = excess > _MOST and (len(index) >= _ENOUGH_ROWS or read.words is not None)
             found.append(_Mismatch(f"column {column.name!r}: {'; '.join(said)}", excess, is_fatal))
     return found
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #8153ebfa
-_MOST_LISTED = 12
+# %% ../../nbs/4_data/13_mismatches.ipynb #b59d3e7f
+_MOST_LISTED = 12  # lines, so that the advice below them stays on the screen
 
 
 def _bulleted(lines: Sequence[str]) -> str:
@@ -147,7 +160,8 @@ def _bulleted(lines: Sequence[str]) -> str:
 
 def _hold_to_training(found: Sequence[_Mismatch], allowed: bool) -> None:
     """Warn of the mismatches, or refuse if one is fatal and not `allowed`."""
-    listed = _bulleted([m.said for m in sorted(found, key=lambda m: (not m.is_fatal, -m.excess))])
+    worst_first = sorted(found, key=lambda mismatch: (not mismatch.is_fatal, -mismatch.excess))
+    listed = _bulleted([mismatch.said for mismatch in worst_first])
     if any(mismatch.is_fatal for mismatch in found) and not allowed:
         raise ValueError(
             f"the model can't use most of an input:{listed}\nRecode it as in training. To predict"
@@ -156,16 +170,24 @@ def _hold_to_training(found: Sequence[_Mismatch], allowed: bool) -> None:
     if found:
         warnings.warn(f"These rows differ from those of training:{listed}", stacklevel=4)
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #55d33c53
+# %% ../../nbs/4_data/13_mismatches.ipynb #81f3cde6
+_LEEWAY = 10  # the two readings differ a thousandfold, so this seldom admits both
+_FEWEST_FOR_MEDIAN = 3
+
+
+def _near(sizes: dict[str, float], low: float, high: float) -> set[str]:
+    return {mark for mark, size in sizes.items() if low / _LEEWAY <= size <= high * _LEEWAY}
+
+
 def _likely_mark(column: Column, readings: dict[str, np.ndarray], proven: set[str]) -> str | None:
-    """The decimal mark for cells that could have either, if anything points to one."""
-    sizes = {mark: np.median(abs(values)) for mark, values in readings.items()}
+    """The decimal mark for entries that could have either, if anything points to one."""
+    sizes = {mark: float(np.median(abs(values))) for mark, values in readings.items()}
     choices = [proven]
     if column.low is not None and column.high is not None:
         largest = max(-column.low, column.high)
         smallest = max(column.low, -column.high, 0)
-        choices.insert(0, {m for m, size in sizes.items() if smallest / 10 <= size <= largest * 10})
-    if len(readings["."]) >= 3:
+        choices.insert(0, _near(sizes, smallest, largest))
+    if len(readings["."]) >= _FEWEST_FOR_MEDIAN:
         typical = abs(column.median)
-        choices.append({m for m, size in sizes.items() if typical / 10 <= size <= typical * 10})
+        choices.append(_near(sizes, typical, typical))
     return next((set(marks).pop() for marks in choices if len(marks) == 1), None)

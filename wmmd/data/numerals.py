@@ -16,16 +16,16 @@ import pyarrow.compute as pc
 
 from ..spellings import _NO_NUMBER
 
-# %% ../../nbs/4_data/09_numerals.ipynb #1050900a
-# A decimal mark, or a function that picks one from the two readings of the doubtful cells.
+# %% ../../nbs/4_data/09_numerals.ipynb #b596e886
+# A decimal mark, or a function that picks one from the two readings of the doubtful entries.
 _Decimal = str | None | Callable[[dict[str, np.ndarray]], str | None]
 _USUAL_GAPS = pa.array(["", "NA"], pa.large_string())
 
 
-def _text(cells: pd.Series) -> pa.Array:
-    if not isinstance(cells.dtype, pd.StringDtype):
-        cells = cells.astype(object).astype("string")
-    text = cells.array.__arrow_array__()
+def _text(entries: pd.Series) -> pa.Array:
+    if not isinstance(entries.dtype, pd.StringDtype):
+        entries = entries.astype(object).astype("string")
+    text = entries.array.__arrow_array__()
     if isinstance(text, pa.ChunkedArray):
         text = text.chunk(0) if text.num_chunks == 1 else text.combine_chunks()
     return text
@@ -34,7 +34,7 @@ def _text(cells: pd.Series) -> pa.Array:
 def _matches(text: pa.Array, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
 
-
+# %% ../../nbs/4_data/09_numerals.ipynb #e17c3b14
 def _has_decimal_point(text: pa.Array, values: np.ndarray, decimal: _Decimal) -> bool:
     """Whether any point in these plain numbers is sure to be the decimal mark."""
     if decimal == "." or ((values != 0) & (abs(values) < 1)).any():
@@ -56,7 +56,7 @@ def _plain_numbers(text: pa.Array, decimal: _Decimal) -> np.ndarray | None:
             return values if _has_decimal_point(text, values, decimal) else None
     return None
 
-# %% ../../nbs/4_data/09_numerals.ipynb #3e4309f6
+# %% ../../nbs/4_data/09_numerals.ipynb #7add95f3
 _LIMIT = "^([<>]=?|[≤≥])"
 
 
@@ -76,7 +76,7 @@ _REWRITES = {
 
 
 def _bare(text: pa.Array) -> pa.Array:
-    """The cells with only what makes their number, and empty for a gap."""
+    """The entries with only what makes their number, and empty for a gap."""
     text = pc.utf8_trim_whitespace(pc.utf8_lower(text.fill_null("")))
     text = pc.if_else(pc.is_in(text, pa.array(_NO_NUMBER, text.type)), "", text)
     for pattern, replacement in _REWRITES.items():
@@ -85,32 +85,37 @@ def _bare(text: pa.Array) -> pa.Array:
 
 
 def _marks(bare: pa.Array) -> dict[str, np.ndarray]:
-    """For each decimal mark, which cells are numbers under it, or gaps."""
+    """For each decimal mark, which entries are numbers under it, or gaps."""
     return {mark: _matches(bare, f"^$|{form}") for mark, form in _FORMS.items()}
 
-# %% ../../nbs/4_data/09_numerals.ipynb #ebf3667c
+# %% ../../nbs/4_data/09_numerals.ipynb #faa99c9a
 def _under(bare: pa.Array, mark: str) -> np.ndarray:
     """The value of each of these numerals, if `mark` is the decimal mark."""
-    digits = pc.replace_substring_regex(bare, f"{_LIMIT}|[{',' if mark == '.' else '.'}]", "")
+    thousands = "," if mark == "." else "."
+    digits = pc.replace_substring_regex(bare, f"{_LIMIT}|[{thousands}]", "")
     digits = pc.replace_substring(digits, ",", ".")
     values = np.array(digits.cast(pa.float64()))
     for side, sign in (("<", -1), (">", 1)):
         for k in np.flatnonzero(_matches(bare, f"^{side}[^=e]*$")):
-            values[k] += sign * 0.5 / 10 ** len(digits[k].as_py().partition(".")[2])
+            _, _, decimals = digits[k].as_py().partition(".")
+            values[k] += sign * 0.5 / 10 ** len(decimals)
     return values
 
-# %% ../../nbs/4_data/09_numerals.ipynb #1dea5391
-def _error_at(cells: pd.Series, place: int, problem: str) -> ValueError:
-    row, cell = cells.index[place], cells.iloc[place]
-    return ValueError(f"column {cells.name!r}, row {row}: {cell!r} {problem}")
+# %% ../../nbs/4_data/09_numerals.ipynb #f1743f50
+def _error_at(entries: pd.Series, place: int, problem: str) -> ValueError:
+    row = entries.index[place]
+    entry = entries.iloc[place]
+    return ValueError(f"column {entries.name!r}, row {row}: {entry!r} {problem}")
 
-
+# %% ../../nbs/4_data/09_numerals.ipynb #bf95877e
 class _Numerals:
-    """A column's distinct cells, sorted into numerals, gaps and words."""
+    """A column's distinct entries, sorted into numerals, gaps and words."""
 
-    def __init__(self, cells: pd.Series) -> None:
-        encoded = _text(cells).fill_null("").dictionary_encode()
-        self.cells, self.place, self.text = cells, np.asarray(encoded.indices), encoded.dictionary
+    def __init__(self, entries: pd.Series) -> None:
+        encoded = _text(entries).fill_null("").dictionary_encode()
+        self.entries = entries
+        self.text = encoded.dictionary
+        self.place = np.asarray(encoded.indices)  # of each row in `text`
         self.bare = _bare(self.text)
         self.fits = _marks(self.bare)
         self.is_word = ~(self.fits["."] | self.fits[","])
@@ -128,29 +133,32 @@ class _Numerals:
         if not marks:
             rarer = min(misfits.values(), key=np.sum).argmax()
             raise _error_at(
-                self.cells, rarer, "has another decimal mark than the rest of its column"
+                self.entries, rarer, "has another decimal mark than the rest of its column"
             )
-        mark, doubtful = marks[0], self.is_numeral & _matches(self.bare, "[.,]")
+        mark = marks[0]
+        doubtful = self.is_numeral & _matches(self.bare, "[.,]")
         if len(marks) == 2 and doubtful.any():
             readings = {mark: _under(self.bare.filter(doubtful), mark) for mark in marks}
             if (chosen := decimal(readings) if callable(decimal) else decimal) is None:
                 problem = "could have a decimal mark or a thousands mark: give --decimal"
-                raise _error_at(self.cells, doubtful[self.place].argmax(), problem)
+                raise _error_at(self.entries, doubtful[self.place].argmax(), problem)
             mark = chosen
         values = np.full(len(self.bare), np.nan)
         values[self.is_numeral] = _under(self.bare.filter(self.is_numeral), mark)
         return (values / np.where(_matches(self.text, "%"), 100, 1))[self.place]
 
-# %% ../../nbs/4_data/09_numerals.ipynb #1e66fd82
-_EVIDENCE_ROWS, _EVIDENCE_CELLS = 1000, 200_000
+# %% ../../nbs/4_data/09_numerals.ipynb #b22e50aa
+_EVIDENCE_ROWS = 1000  # one telling entry is enough, so the top of the table will do
+_EVIDENCE_ENTRIES = 200_000  # fewer rows of a wide table, to bound the time,
+_FEWEST_ROWS = 10  # but always some
 
 
 def _proven_marks(table: pd.DataFrame) -> set[str]:
     """The marks that some column of numbers can only be read with."""
-    rows = min(_EVIDENCE_ROWS, max(10, _EVIDENCE_CELLS // max(1, table.shape[1])))
-    texts = [cells for _, cells in table.items() if not pd.api.types.is_numeric_dtype(cells)]
+    rows = min(_EVIDENCE_ROWS, max(_FEWEST_ROWS, _EVIDENCE_ENTRIES // max(1, table.shape[1])))
+    texts = [entries for _, entries in table.items() if not pd.api.types.is_numeric_dtype(entries)]
     if not (texts and len(table)):
         return set()
-    head = pa.concat_arrays([_text(cells)[:rows].cast(pa.large_string()) for cells in texts])
+    head = pa.concat_arrays([_text(entries)[:rows].cast(pa.large_string()) for entries in texts])
     fits = {mark: fit.reshape(len(texts), -1).all(1) for mark, fit in _marks(_bare(head)).items()}
     return {mark for mark, other in (".,", ",.") if (fits[mark] & ~fits[other]).any()}

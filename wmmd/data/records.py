@@ -33,35 +33,37 @@ def _elements(name: str, vectors: pa.Array) -> dict[str, pa.Array]:
     places = (pa.array(starts + k, mask=lengths == 0) for k in range(found[0]))
     return {f"{name}[{k}]": values.take(place) for k, place in enumerate(places)}
 
-# %% ../../nbs/4_data/07_records.ipynb #fdf38b32
+# %% ../../nbs/4_data/07_records.ipynb #bb6e5ffd
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 
 
 def _as_text(named: Iterable[tuple[str, Any]], path: Path, wanted: set[str]) -> Iterator[pa.Array]:
-    """Each column's name, and below it its trimmed cells."""
-    for name, cells in named:
+    """Each column's name, and below it its trimmed entries."""
+    for name, entries in named:
         try:
-            cells = (
-                cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else pa.array(cells)
+            is_chunked = isinstance(entries, pa.ChunkedArray)
+            entries = entries.combine_chunks() if is_chunked else pa.array(entries)
+            entries = entries.storage if isinstance(entries, pa.ExtensionArray) else entries
+            parts = (
+                _elements(name, entries) if isinstance(entries.type, _LISTS) else {name: entries}
             )
-            cells = cells.storage if isinstance(cells, pa.ExtensionArray) else cells
-            parts = _elements(name, cells) if isinstance(cells.type, _LISTS) else {name: cells}
             texts = {title: part.cast(pa.large_string()) for title, part in parts.items()}
         except pa.ArrowException as error:
             problem = f"column {name!r} of {path} holds no numbers, text or vectors of numbers"
             if fold(name) in wanted:
                 raise ValueError(f"{problem}: {error}") from error
             warnings.warn(f"{problem}, and is read as empty: {str(error)[:100]}", stacklevel=2)
-            texts = {name: pa.nulls(len(cells), pa.large_string())}
+            texts = {name: pa.nulls(len(entries), pa.large_string())}
         for title, text in texts.items():
             column = pa.concat_arrays([pa.array([title], text.type), text.fill_null("")])
             yield pc.utf8_trim_whitespace(column)
 
-
+# %% ../../nbs/4_data/07_records.ipynb #a548f166
 def _parquet(file: pyarrow.parquet.ParquetFile, path: Path, wanted: set[str]) -> list[pa.Array]:
     table = file.read()
     named = zip(table.column_names, table.columns, strict=True)
-    return list(_as_text((c for c in named if not c[0].startswith("__index_level_")), path, wanted))
+    kept = ((name, column) for name, column in named if not name.startswith("__index_level_"))
+    return list(_as_text(kept, path, wanted))
 
 # %% ../../nbs/4_data/07_records.ipynb #bd5467b5
 def _json_lines(text: str, path: Path, wanted: set[str]) -> list[pa.Array]:
@@ -85,13 +87,17 @@ def _json_lines(text: str, path: Path, wanted: set[str]) -> list[pa.Array]:
     names = dict.fromkeys(name for record in records for name in record)
     return list(_as_text(((name, column(name)) for name in names), path, wanted))
 
-# %% ../../nbs/4_data/07_records.ipynb #b37d041b
+# %% ../../nbs/4_data/07_records.ipynb #da6d8964
 def _workbook(path: Path, wanted: set[str]) -> list[pa.Array]:
     """The first sheet that has the wanted columns, or else the first with anything in it."""
     book = pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="openpyxl")
     sheets = [sheet.fillna("").to_numpy().tolist() for sheet in book.values() if sheet.size]
     if not sheets:
         raise ValueError(f"{path} is empty")
-    headers = [(rows, *_header_row(rows[:_SAMPLE_ROWS], wanted)) for rows in sheets]
-    rows, above, _ = max(headers, key=lambda found: found[2])
+    for rows in sheets:
+        above, has_names = _header_row(rows[:_SAMPLE_ROWS], wanted)
+        if has_names:
+            return _columns(rows[above:], path)
+    rows = sheets[0]
+    above, _ = _header_row(rows[:_SAMPLE_ROWS], wanted)
     return _columns(rows[above:], path)

@@ -60,7 +60,11 @@ class _TextEncoder(nn.Module):
         batch = {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
         return self.model(batch)["sentence_embedding"]
 
-# %% ../../nbs/4_data/19_sentences.ipynb #53f7215c
+# %% ../../nbs/4_data/19_sentences.ipynb #f1ab66a0
+_MOST_TOKENS = 256  # where the default encoder's own recipe stops
+_AT_ONCE = 32  # texts, as in sentence-transformers
+
+
 class SentenceEncoder:
     """The mean of a pretrained model's token vectors, with a `fingerprint` of its weights."""
 
@@ -78,14 +82,14 @@ class SentenceEncoder:
     def __call__(self, texts: Sequence[str], progress: bool = False) -> Tensor:
         distinct = sorted(set(texts), key=lambda text: (len(text), text))  # like lengths pad least
         vectors: dict[str, Tensor] = {}
-        for start in tqdm(range(0, len(distinct), 32), "sentences", disable=_no_bar(progress)):
-            batch = distinct[start : start + 32]
+        starts = range(0, len(distinct), _AT_ONCE)
+        for start in tqdm(starts, "sentences", disable=_no_bar(progress)):
+            batch = distinct[start : start + _AT_ONCE]
             tokens = self.tokenizer(
-                batch, padding=True, truncation=True, max_length=256, return_tensors="pt"
+                batch, padding=True, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt"
             )
             states = self.model(**tokens.to(self.model.device)).last_hidden_state
             mask = tokens["attention_mask"][..., None]
-            vectors.update(
-                zip(batch, ((states * mask).sum(1) / mask.sum(1)).float().cpu(), strict=True)
-            )
+            means = (states * mask).sum(1) / mask.sum(1)
+            vectors.update(zip(batch, means.float().cpu(), strict=True))
         return torch.stack([vectors[text] for text in texts])

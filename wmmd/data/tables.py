@@ -29,8 +29,10 @@ from .text import _decoded
 from ..files import atomic
 from ..spellings import _Lookup, _spelling, fold
 
-# %% ../../nbs/4_data/08_tables.ipynb #b4cea65c
-MAX_ROWS, MAX_BYTES = 20_000_000, 8 * 2**30
+# %% ../../nbs/4_data/08_tables.ipynb #ed3a5e45
+# A table is held in memory, so a larger one is refused before it can fill that.
+MAX_ROWS = 20_000_000
+MAX_BYTES = 8 * 2**30
 
 
 def _check_size(path: Path, size: int = 0, rows: int = 0) -> None:
@@ -45,7 +47,7 @@ def _text_within_limits(path: Path, opener: Callable[..., Any], is_json: bool) -
         file.seek(0)
         return _decoded(file.read(), path)
 
-# %% ../../nbs/4_data/08_tables.ipynb #e1a5ba0d
+# %% ../../nbs/4_data/08_tables.ipynb #8879dd83
 _JSON = re.compile(rb'[^ -~]*\s*(\[\s*)?\{\s*"')
 _NOT_READ = {
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel file",
@@ -62,7 +64,7 @@ _NOT_READ = {
 
 
 def _columns_in(path: Path, wanted: set[str]) -> tuple[list[pa.Array], str | None]:
-    """Each column's name and cells, and the delimiter if the file has one."""
+    """Each column's name and entries, and the delimiter if the file has one."""
     with path.open("rb") as file:
         opener: Callable[..., Any] = gzip.open if file.read(2) == b"\x1f\x8b" else open
     with opener(path, "rb") as file:
@@ -83,43 +85,45 @@ def _columns_in(path: Path, wanted: set[str]) -> tuple[list[pa.Array], str | Non
         return _json_lines(_text_within_limits(path, opener, True), path, wanted), None
     return _delimited(_text_within_limits(path, opener, False), path, wanted)
 
-# %% ../../nbs/4_data/08_tables.ipynb #88a6fe98
+# %% ../../nbs/4_data/08_tables.ipynb #cbfece8b
 def _tidied(columns: list[pa.Array]) -> list[tuple[str, pa.Array]]:
-    """The name and the cells of each column that has either."""
+    """The name and the entries of each column that has either."""
     filled = pc.not_equal(pa.chunked_array(columns), "").to_numpy().reshape(len(columns), -1)
     columns = [column for column, used in zip(columns, filled.any(1), strict=True) if used]
     kept = filled.any(0)[1:]
     if len(columns) > 1:
-        again = np.flatnonzero(pc.equal(columns[0][1:], columns[0][0])) + 1
+        first = columns[0]  # each column's entry 0 is its name
+        again = np.flatnonzero(pc.equal(first[1:], first[0])) + 1
         for column in columns:
             if len(again):
                 again = again[np.asarray(pc.equal(column.take(again), column[0]))]
         kept[again - 1] = False
     mask = None if kept.all() else pa.array(kept)
-    return [
-        (cells[0].as_py() or f"column {k}", cells[1:] if mask is None else cells[1:].filter(mask))
-        for k, cells in enumerate(columns, 1)
-    ]
+    named = []
+    for k, column in enumerate(columns, 1):
+        name, below = column[0].as_py(), column[1:]
+        named.append((name or f"column {k}", below if mask is None else below.filter(mask)))
+    return named
 
-# %% ../../nbs/4_data/08_tables.ipynb #2b8a22d6
+# %% ../../nbs/4_data/08_tables.ipynb #6ed42351
 def _without_copies(named: Iterable[tuple[Any, Any]], where: Any, key: Callable = fold) -> dict:
     """The columns by name."""
 
-    def spelt(cells: Any) -> np.ndarray:
-        codes, found = pd.factorize(pd.Series(cells))
+    def spelt(entries: Any) -> np.ndarray:
+        codes, found = pd.factorize(pd.Series(entries))
         return np.array([*map(_spelling, found), ""], object)[codes]
 
     first: dict[Any, tuple[Any, Any]] = {}
-    for name, cells in named:
-        earlier, same_name = first.setdefault(key(name), (name, cells))
-        if same_name is not cells and (differ := spelt(same_name) != spelt(cells)).any():
+    for name, entries in named:
+        earlier, same_name = first.setdefault(key(name), (name, entries))
+        if same_name is not entries and (differ := spelt(same_name) != spelt(entries)).any():
             raise ValueError(
                 f"{where} has more than one column named {earlier!r}, and they differ in"
                 f" {differ.sum():,} rows: rename one"
             )
     return dict(first.values())
 
-# %% ../../nbs/4_data/08_tables.ipynb #b0f74ee1
+# %% ../../nbs/4_data/08_tables.ipynb #ccd55527
 def read_table(path: Path, wanted: Sequence[str] = ()) -> pd.DataFrame:
     """The table as trimmed strings, indexed by data row from 1. `wanted` helps find the header."""
     _check_size(path, path.stat().st_size)
@@ -133,12 +137,15 @@ def read_table(path: Path, wanted: Sequence[str] = ()) -> pd.DataFrame:
     if not (rows := len(next(iter(named.values()), []))):
         raise ValueError(f"{path} has no rows under its header")
     _check_size(path, rows=rows)
-    cells = {name: pd.arrays.ArrowStringArray(column) for name, column in named.items()}
-    table = pd.DataFrame(cells, pd.RangeIndex(1, rows + 1), copy=False)
+    entries = {name: pd.arrays.ArrowStringArray(column) for name, column in named.items()}
+    table = pd.DataFrame(entries, pd.RangeIndex(1, rows + 1), copy=False)
     table.attrs = {"delimiter": delimiter} if delimiter else {}
     return table
 
-# %% ../../nbs/4_data/08_tables.ipynb #f39a8ba9
+# %% ../../nbs/4_data/08_tables.ipynb #fa5793d8
+_MOST_NAMED = 12  # columns that an error lists
+
+
 def _finder(names: Iterable) -> Callable[[Any], Any]:
     lookup = _Lookup(names, (str, fold, _spelling))
 
@@ -147,13 +154,14 @@ def _finder(names: Iterable) -> Callable[[Any], Any]:
             return lookup.known[place]
         spellings = {fold(known): known for known in lookup.known}
         near = difflib.get_close_matches(fold(name), spellings, 1)
-        listed = ", ".join(map(str, lookup.known[:12])) + (", …" if len(spellings) > 12 else "")
+        listed = ", ".join(map(str, lookup.known[:_MOST_NAMED]))
+        listed += ", …" if len(spellings) > _MOST_NAMED else ""
         hint = f"did you mean {spellings[near[0]]!r}?" if near else f"the columns are {listed}"
         raise ValueError(f"there is no column {name!r}: {hint}")
 
     return find
 
-
+# %% ../../nbs/4_data/08_tables.ipynb #4df371bf
 def _columns_named(table: pd.DataFrame, names: Iterable[str]) -> list[str]:
     """The columns with these names, where a vector's name stands for all its elements."""
     vectors: dict[str, list[str]] = {}
@@ -168,27 +176,28 @@ def find_column(names: Iterable[str], name: str) -> str:
     """The table's own spelling of `name`."""
     return _finder(names)(name)
 
-# %% ../../nbs/4_data/08_tables.ipynb #81226812
-def _defused(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    if not pc.any(pc.match_substring_regex(cells, r"^([=@\t\r]|[+-]($|[\d.,]*[^\d.,]))")).as_py():
-        return cells
-    is_number = pc.match_substring_regex(cells, r"^[+-]([\d.,]+([eE][+-]?\d+)?%?|inf)$")
-    defused = pc.replace_substring_regex(cells, r"^([=+\-@\t\r])", r"'\1")
-    return pc.if_else(is_number, cells, defused)
+# %% ../../nbs/4_data/08_tables.ipynb #f5ccfbd1
+def _defused(entries: pa.ChunkedArray) -> pa.ChunkedArray:
+    if not pc.any(pc.match_substring_regex(entries, r"^([=@\t\r]|[+-]($|[\d.,]*[^\d.,]))")).as_py():
+        return entries
+    is_number = pc.match_substring_regex(entries, r"^[+-]([\d.,]+([eE][+-]?\d+)?%?|inf)$")
+    defused = pc.replace_substring_regex(entries, r"^([=+\-@\t\r])", r"'\1")
+    return pc.if_else(is_number, entries, defused)
 
-# %% ../../nbs/4_data/08_tables.ipynb #52c728e3
+# %% ../../nbs/4_data/08_tables.ipynb #ab0f65cf
 def write_table(table: pd.DataFrame, path: Path) -> None:
     """Save as UTF-8 CSV in which text stays text."""
     is_text = [isinstance(kind, pd.StringDtype) for kind in table.dtypes]
-    arrays = (cells.array for _, cells in table.items())
+    arrays = (entries.array for _, entries in table.items())
     texts = [a if text else a.astype("string") for a, text in zip(arrays, is_text, strict=True)]
     columns = [pa.chunked_array(text.__arrow_array__()).combine_chunks() for text in texts]
-    cells = _defused(pa.chunked_array([c.cast(pa.large_string()) for c in columns]))
-    cells, rows = cells.combine_chunks(), len(table)
-    safe = pa.table({str(k): cells.slice(k * rows, rows) for k in range(len(columns))})
+    entries = _defused(pa.chunked_array([c.cast(pa.large_string()) for c in columns]))
+    entries = entries.combine_chunks()
+    rows = len(table)
+    safe = pa.table({str(k): entries.slice(k * rows, rows) for k in range(len(columns))})
     header = _defused(pa.chunked_array([list(map(str, table.columns))])).to_pylist()
     # Arrow quotes all of the text or none of it.
-    quoting = "needed" if re.search(rb'[,"\r\n]', cells.buffers()[-1] or b"") else "none"
+    quoting = "needed" if re.search(rb'[,"\r\n]', entries.buffers()[-1] or b"") else "none"
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting)
     with atomic(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, lineterminator="\n").writerow(header)

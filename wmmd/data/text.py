@@ -15,19 +15,22 @@ from ..spellings import fold
 
 _all_ = [fold]  # a released name of this module
 
-# %% ../../nbs/4_data/05_text.ipynb #5709f54a
+# %% ../../nbs/4_data/05_text.ipynb #d35465fd
 _TRUST = {"utf_16": 0, "utf_8": 1, "cp1252": 2}
 _UNMARKED = ["utf_16_le", "utf_16_be"]
 _FEWEST_ZEROS = 0.02  # nearly any bytes decode as UTF-16, but real text is full of zero bytes
 
 
 def _decoded(data: bytes, path: Path) -> str:
-    allowed = [*_TRUST, *(_UNMARKED if data.count(0) > _FEWEST_ZEROS * len(data) else [])]
+    allowed = list(_TRUST)
+    if data.count(0) > _FEWEST_ZEROS * len(data):
+        allowed += _UNMARKED
     readings = from_bytes(
         data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False
     )
     for reading in sorted(readings, key=lambda r: _TRUST.get(r.encoding, len(_TRUST))):
-        if "\0" not in (text := str(reading).rstrip("\0\x1a")):
+        text = str(reading).rstrip("\0\x1a")  # padding, and DOS's end of file
+        if "\0" not in text:
             return text
     raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
 

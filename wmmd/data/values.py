@@ -24,15 +24,15 @@ from wmmd.data.numerals import (
 )
 from ..spellings import _GAPS, _NOT_THERE, _merged, fold
 
-# %% ../../nbs/4_data/10_values.ipynb #0f21941c
+# %% ../../nbs/4_data/10_values.ipynb #14d7783a
 def decimal_mark(table: pd.DataFrame) -> str | None:
     """The mark that the table's unambiguous numbers agree on, if there is one."""
     if len(seen := _proven_marks(table)) == 1:
         return seen.pop()
     return None if seen or table.attrs.get("delimiter") == ";" else "."
 
-# %% ../../nbs/4_data/10_values.ipynb #cf224d4c
-_NEARLY_ALL = 0.9
+# %% ../../nbs/4_data/10_values.ipynb #456030dc
+_NEARLY_ALL = 0.9  # a column of categories seldom has so many that look like numbers
 
 
 def _nearly_all_numbers(read: _Numerals) -> bool:
@@ -75,9 +75,29 @@ def _measurement(cells: pd.Series, decimal: _Decimal, lenient: bool) -> np.ndarr
         )
     return read.values(decimal)
 
-# %% ../../nbs/4_data/10_values.ipynb #996703b4
+# %% ../../nbs/4_data/10_values.ipynb #86c52b61
+def _settle_aux(spelling: dict[str, str], name: object) -> None:
+    """Refuse a continuous aux, and take `NA` out of `spelling` if it means a gap."""
+    texts = [text for key, text in spelling.items() if key != "na"]
+    others = pd.Series(texts, dtype="string[pyarrow]")
+    are_numbers = others.str.fullmatch(r"[+-]?[\d.,]+").all()
+    if are_numbers and len(others) > _MOST_CODES and others.str.contains("[.,]").any():
+        raise ValueError(
+            f"aux column {name!r} looks continuous, with {len(others)} distinct numbers:"
+            " cut it into a few bins, such as low, middle and high"
+        )
+    if "na" in spelling and are_numbers:
+        del spelling["na"]
+    elif "na" in spelling:
+        logging.getLogger("wmmd").warning(
+            "%r in column %r is taken as a group; leave the cell empty if it means missing",
+            spelling["na"],
+            name,
+        )
+
+# %% ../../nbs/4_data/10_values.ipynb #df7a6a45
 def labels(cells: pd.Series, is_aux: bool = False) -> pd.Series:
-    """The column as categories in order of their folded names, with NaN for gaps."""
+    """The column as categories in order of their normalised names, with NaN for gaps."""
     merged = _merged(cells.value_counts().to_dict(), f"column {cells.name!r}")
     spelling = {fold(text): text for text in merged.values()}
     for gap in _NOT_THERE if is_aux else [""]:
@@ -85,49 +105,32 @@ def labels(cells: pd.Series, is_aux: bool = False) -> pd.Series:
     if gaps := [spelling[gap] for gap in _GAPS if gap in spelling]:
         warnings.warn(f"{gaps[0]!r} in column {cells.name!r} is taken as a value.", stacklevel=2)
     if is_aux:
-        others = pd.Series(
-            [text for key, text in spelling.items() if key != "na"], dtype="string[pyarrow]"
-        )
-        numeric = others.str.fullmatch(r"[+-]?[\d.,]+")
-        if numeric.all() and len(others) > 20 and others.str.contains("[.,]").any():
-            raise ValueError(
-                f"aux column {cells.name!r} looks continuous, with {len(others)} distinct numbers:"
-                " cut it into a few bins, such as low, middle and high"
-            )
-        if "na" in spelling and numeric.all():
-            del spelling["na"]
-        elif "na" in spelling:
-            logging.getLogger("wmmd").warning(
-                "%r in column %r is taken as a group; leave the cell empty if it means missing",
-                spelling["na"],
-                cells.name,
-            )
+        _settle_aux(spelling, cells.name)
     names = pd.CategoricalDtype([spelling[key] for key in sorted(spelling)])
-    return cells.map({text: spelling.get(fold(name)) for text, name in merged.items()}).astype(
-        names
-    )
+    read_as = {text: spelling.get(fold(name)) for text, name in merged.items()}
+    return cells.map(read_as).astype(names)
 
-# %% ../../nbs/4_data/10_values.ipynb #b7ebee9a
-_SPLITS = (
-    ("0", "0.0", "train", "training", "tr", "trn"),
-    ("1", "1.0", "val", "valid", "validation", "validate", "va", "dev", "development"),
-    ("2", "2.0", "test", "testing", "te", "tst"),
-)
+# %% ../../nbs/4_data/10_values.ipynb #edd85aac
+_SPLITS = {
+    0: ("0", "0.0", "train", "training", "tr", "trn"),
+    1: ("1", "1.0", "val", "valid", "validation", "validate", "va", "dev", "development"),
+    2: ("2", "2.0", "test", "testing", "te", "tst"),
+}
 
 
 def splits(cells: pd.Series) -> np.ndarray:
     """0 for training rows, 1 for validation and 2 for test."""
-    known = {name: number for number, names in enumerate(_SPLITS) for name in names}
+    known = {name: number for number, names in _SPLITS.items() for name in names}
     found = cells.map({text: known.get(fold(text), -1) for text in cells.unique()}).astype(int)
     if (found < 0).any():
         raise _error_at(cells, found.argmin(), "is not train, val or test, nor 0, 1 or 2")
     return found.to_numpy(copy=True)
 
-
+# %% ../../nbs/4_data/10_values.ipynb #edcf6376
 def paths(cells: pd.Series, table: Path) -> list[Path]:
     """File paths, taken as relative to the table or folder, with either kind of slash."""
     if (cells == "").any():
         raise _error_at(cells, (cells == "").argmax(), "names no file")
     if table.is_dir():
-        return [table / cell for cell in cells]
-    return [table.parent / cell.replace("\\", "/") for cell in cells]
+        return [table / name for name in cells]
+    return [table.parent / name.replace("\\", "/") for name in cells]

@@ -15,7 +15,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
 from wmmd.datasets import digits, patient_table
-from wmmd.kernel.bench import SHAPES
+from wmmd.kernel.bench import _PEERS, SHAPES
 from wmmd.paper import benchmarks
 
 ROOT = Path(__file__).parents[1]
@@ -131,6 +131,7 @@ def test_shell_snippets(page, tmp_path, monkeypatch, cli, brief):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(SHAPES, "cpu", [(64, 8)])
     monkeypatch.setitem(SHAPES, "cuda", [(64, 8)])
+    monkeypatch.setitem(_PEERS, "torch.compile", _PEERS["eager"])  # compiling takes half a minute
     monkeypatch.setattr(benchmarks, "_BEYOND_THE_PEERS", [500])
     table = write_tables(tmp_path)
     write_scans(tmp_path, table)

@@ -172,7 +172,7 @@ def _demo(args: argparse.Namespace) -> None:
 
 # %% ../nbs/plumbing/07_cli.ipynb #f28f0fc8
 def _add_demo(commands: Any) -> None:
-    summary = "remove a shortcut from embedded digits, in a minute or two"
+    summary = "remove most of a shortcut from embedded digits, in a minute or two"
     parser = _command(commands, "demo", _demo, summary)
     _add_seed(parser)
     _add_device(parser)

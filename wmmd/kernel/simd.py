@@ -117,9 +117,6 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, vector: Vect
     pointer = builder.gep(context.make_array(kind)(context, builder, array).data, [start])
     return builder.bitcast(pointer, context.get_value_type(vector).as_pointer())
 
-# %% ../../nbs/3_kernel/cpu/01_simd.ipynb #8a32050d
-#| exports
-
 # %% ../../nbs/3_kernel/cpu/01_simd.ipynb #5c9c4a13
 @intrinsic
 def lanes(typer: Any, array: Any) -> Any:

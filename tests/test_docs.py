@@ -42,10 +42,8 @@ def test_every_snippet_is_of_a_kind_that_is_run(page):
 
 
 @pages_with("python")
-def test_python_snippets(page, tmp_path, monkeypatch, capsys, request):
+def test_python_snippets(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    if page.name == "method.md":  # it fits three models, and claims no figure for them
-        request.getfixturevalue("brief")
     namespace = {}
     for block in blocks(page, "python"):
         exec(block, namespace)

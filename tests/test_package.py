@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "device files together progress spellings jobs kernel method data datasets app paper cli".split()  # noqa: SIM905
+LAYERS = "device files together progress spellings _files jobs kernel _search method _audit data _featurisers datasets app paper cli".split()  # noqa: SIM905
 
 
 def test_imports_run_one_way():

@@ -27,17 +27,33 @@ if TYPE_CHECKING:
     from wmmd.app.report import Report
 
 # %% ../nbs/plumbing/07_cli.ipynb #4f0752ab
-def _claim(args: argparse.Namespace, *results: str) -> Path:
-    """The output path, once it is certain that none of the `results` in it will be lost."""
-    if args.out is None:
-        names = (f"{args.command}-{k}" if k > 1 else args.command for k in count(1))
-        return next(Path("runs", name) for name in names if not Path("runs", name).exists())
+def _check_free(args: argparse.Namespace, *results: str) -> None:
+    """Refuse an `--out` in which one of the `results` would be lost. With none, it is a file."""
     if args.out.exists() and args.out.is_dir() != bool(results):
         raise OSError(f"{args.out} exists, and is not a {'folder' if results else 'file'}")
     for path in [args.out / name for name in results] or [args.out]:
         if path.exists() and not args.overwrite:
             raise OSError(f"{path} exists: give another --out, or --overwrite")
-    return args.out
+
+
+@contextmanager
+def _claim(args: argparse.Namespace, *results: str) -> Iterator[Path]:
+    """The folder for the `results`: `--out`, or else a new one that no other run can take."""
+    if args.out is not None:
+        _check_free(args, *results)
+        yield args.out
+        return
+    Path("runs").mkdir(exist_ok=True)
+    for k in count(1):
+        args.out = Path("runs", f"{args.command}-{k}" if k > 1 else args.command)
+        with suppress(FileExistsError):
+            args.out.mkdir()
+            break
+    try:
+        yield args.out
+    finally:
+        with suppress(OSError):
+            args.out.rmdir()  # if the run wrote nothing
 
 # %% ../nbs/plumbing/07_cli.ipynb #8ceb0054
 def _show(table: "pd.DataFrame") -> None:
@@ -77,6 +93,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
     return int(text)
+
+# %% ../nbs/plumbing/07_cli.ipynb #2c3cd1dc
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if (earlier := getattr(namespace, self.dest)) not in (None, value):
+            parser.error(f"{flag} takes one name, and was given both {earlier!r} and {value!r}")
+        setattr(namespace, self.dest, value)
 
 # %% ../nbs/plumbing/07_cli.ipynb #2df9a55d
 def _add_out(parser: _Parser, required: bool = False, default: Path | None = None) -> None:
@@ -126,7 +149,9 @@ def _add_table(parser: _Parser) -> None:
 
 
 def _add_label_and_aux(parser: _Parser, required: bool) -> None:
-    parser.add_argument("--label", required=required, metavar="COL", help="the column to predict")
+    parser.add_argument(
+        "--label", action=_Once, required=required, metavar="COL", help="the column to predict"
+    )
     parser.add_argument(
         "--aux",
         required=required,
@@ -158,10 +183,11 @@ def _demo(args: argparse.Namespace) -> None:
     from wmmd.app.demo import AGREEMENT, demo
     from wmmd.files import atomic
 
-    plot = _claim(args, "shift.png") / "shift.png"
-    report = demo(args.seed, args.progress)
-    with atomic(plot) as draft:
-        report.plot(AGREEMENT).savefig(draft, dpi=120)
+    with _claim(args, "shift.png") as out:
+        plot = out / "shift.png"
+        report = demo(args.seed, args.progress)
+        with atomic(plot) as draft:
+            report.plot(AGREEMENT).savefig(draft, dpi=120)
     print(
         f"Digits 0-4 against 5-9. In training the background gives the answer {AGREEMENT:.0%} of the time."
     )
@@ -187,7 +213,7 @@ def _fit(args: argparse.Namespace) -> None:
         args.aux = args.aux or ["aux"]
     elif not (args.label and args.aux):
         args.refuse(f"give --label and --aux, since {args.table} is not a folder")
-    _claim(args, "model.json", "metrics.json", "report.html")
+    _check_free(args, "model.json", "metrics.json", "report.html")
     from wmmd.app.fit import Request, fit_table
 
     request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
@@ -197,9 +223,12 @@ def _fit(args: argparse.Namespace) -> None:
 # %% ../nbs/plumbing/07_cli.ipynb #ec43b2fb
 def _add_inputs(parser: _Parser) -> None:
     parser.add_argument(
-        "--image", metavar="COL", help="use only this column of image paths, relative to the table"
+        "--image",
+        action=_Once,
+        metavar="COL",
+        help="use only this column of image paths, relative to the table",
     )
-    parser.add_argument("--text", metavar="COL", help="use only this column of text")
+    parser.add_argument("--text", action=_Once, metavar="COL", help="use only this column of text")
     parser.add_argument(
         "--backbone",
         metavar="NAME",
@@ -209,10 +238,14 @@ def _add_inputs(parser: _Parser) -> None:
         "--size", type=_positive, metavar="PX", help="the side that images are resized to"
     )
     parser.add_argument(
-        "--split", metavar="COL", help="train/val/test or 0/1/2 (default: a stratified 60/20/20)"
+        "--split",
+        action=_Once,
+        metavar="COL",
+        help="train/val/test or 0/1/2 (default: a stratified 60/20/20)",
     )
     parser.add_argument(
         "--group",
+        action=_Once,
         metavar="COL",
         help="the patient, or other unit, whose rows are split and tested together",
     )
@@ -228,10 +261,10 @@ def _add_inputs(parser: _Parser) -> None:
         action="append",
         default=[],
         metavar="COL",
-        help="use a column that looks like an identifier, or has stray words among its numbers",
+        help="use a column that looks like an identifier, or has stray words among its numbers; and keep its AA apart from Aa",
     )
     parser.add_argument(
-        "--positive", metavar="CLASS", help="predict this class against all the rest"
+        "--positive", action=_Once, metavar="CLASS", help="predict this class against all the rest"
     )
 
 # %% ../nbs/plumbing/07_cli.ipynb #c6ef7147
@@ -295,7 +328,7 @@ def _add_fit(commands: Any) -> None:
 
 # %% ../nbs/plumbing/07_cli.ipynb #fd94764e
 def _predict(args: argparse.Namespace) -> None:
-    out = _claim(args)
+    _check_free(args)
     from wmmd.app.scores import predict_table
     from wmmd.data.tables import write_table
 
@@ -307,8 +340,8 @@ def _predict(args: argparse.Namespace) -> None:
         column=args.column,
         allow_mismatch=args.allow_mismatch,
     )
-    write_table(table, out)
-    print(f"Wrote {len(table):,} predictions to {out}")
+    write_table(table, args.out)
+    print(f"Wrote {len(table):,} predictions to {args.out}")
 
 # %% ../nbs/plumbing/07_cli.ipynb #068f379c
 def _add_predict(commands: Any) -> None:
@@ -322,7 +355,10 @@ def _add_predict(commands: Any) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the CSV to write")
     _add_quiet(parser)
     parser.add_argument(
-        "--column", metavar="COL", help="of images or text, if its name is not as in training"
+        "--column",
+        action=_Once,
+        metavar="COL",
+        help="of images or text, if its name is not as in training",
     )
     parser.add_argument(
         "--allow-mismatch",
@@ -332,24 +368,28 @@ def _add_predict(commands: Any) -> None:
 
 # %% ../nbs/plumbing/07_cli.ipynb #82d4653c
 def _audit(args: argparse.Namespace) -> None:
-    out = _claim(args, "metrics.json", "report.html")
-    from wmmd.app.report import write_report
-    from wmmd.app.scores import audit_table
+    results = "metrics.json", "report.html"
+    with _claim(args, *results) as out:
+        from wmmd.app.report import write_report
+        from wmmd.app.scores import audit_table
+        from wmmd.jobs import exclusive
 
-    report = audit_table(
-        args.table,
-        args.label,
-        args.aux,
-        args.score,
-        args.positive,
-        args.threshold,
-        args.decimal,
-        group=args.group,
-        bins=args.bins,
-        tolerance=args.tolerance,
-        seed=args.seed,
-    )
-    write_report(report, out)
+        report = audit_table(
+            args.table,
+            args.label,
+            args.aux,
+            args.score,
+            args.positive,
+            args.threshold,
+            args.decimal,
+            group=args.group,
+            bins=args.bins,
+            tolerance=args.tolerance,
+            seed=args.seed,
+        )
+        with exclusive(out):
+            _check_free(args, *results)  # another run may have finished meanwhile
+            write_report(report, out)
     _tell(replace(report, choice=report.notes), out)
 
 # %% ../nbs/plumbing/07_cli.ipynb #e5731826
@@ -373,6 +413,7 @@ def _add_audit(commands: Any) -> None:
     )
     parser.add_argument(
         "--positive",
+        action=_Once,
         metavar="CLASS",
         help="the class that a high score means, against all the rest",
     )
@@ -382,7 +423,10 @@ def _add_audit(commands: Any) -> None:
         help="for accuracy (default: 0.5 or 0, if that divides the scores)",
     )
     parser.add_argument(
-        "--group", metavar="COL", help="the patient, or other unit, if one can have several rows"
+        "--group",
+        action=_Once,
+        metavar="COL",
+        help="the patient, or other unit, if one can have several rows",
     )
     parser.add_argument(
         "--tolerance",
@@ -424,9 +468,10 @@ def _material(args: argparse.Namespace, needed: bool) -> Any:
 
 # %% ../nbs/plumbing/07_cli.ipynb #bcb58a3a
 def _generate(args: argparse.Namespace) -> None:
-    out = _claim(args, "metadata.csv")
-    from wmmd.data.composites import CLEAN_VARIANTS, Recipe, Simulation, write_dataset
+    from wmmd.data.composites import CLEAN_VARIANTS, TEST_SHIFTS, Recipe, Simulation, write_dataset
 
+    _check_free(args, "metadata.csv", *(f"test_{shift}.csv" for shift in TEST_SHIFTS))
+    out = args.out
     variants = CLEAN_VARIANTS if args.backgrounds == "clean" else None
     recipe = Recipe(args.seed, args.flip, args.positive_share, variants)
     material = _material(args, needed=False)
@@ -562,10 +607,10 @@ def _add_compare(commands: Any) -> None:
 
 # %% ../nbs/plumbing/07_cli.ipynb #ff83e4cd
 def _bench(args: argparse.Namespace) -> None:
-    out = _claim(args, "bench.json")
-    from wmmd.paper.benchmarks import run_benchmark
+    with _claim(args, "bench.json") as out:
+        from wmmd.paper.benchmarks import run_benchmark
 
-    print(run_benchmark(args.what, out, data=args.data))
+        print(run_benchmark(args.what, out, data=args.data))
     print(f"Wrote {out}")
 
 

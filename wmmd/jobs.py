@@ -14,12 +14,12 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import product, repeat
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -173,12 +173,15 @@ def _on_cluster(jobs: Sequence[Job], folder: Path, address: str) -> Iterator[Non
                 ) from error
 
 # %% ../nbs/plumbing/05_jobs.ipynb #fa834731
+_LOCK = ".wmmd-lock"
+
+
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Refuse at once if another run is using the folder. The lock dies with its process."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
+        lock = FileLock(folder / _LOCK).acquire(blocking=False)
     except Timeout:
         raise OSError(f"another run is using {folder}") from None
     with lock:
@@ -210,3 +213,16 @@ def run_jobs(
             with closing(running):
                 for _ in tqdm(running, "jobs", len(todo), disable=_no_bar(progress)):
                     pass
+
+# %% ../nbs/plumbing/05_jobs.ipynb #0273ef20
+def _discard(keys: Iterable[str], folder: Path) -> None:
+    """Delete the files of these jobs, and their folder if it holds nothing else."""
+    scratch = folder / "unfinished"
+    with exclusive(folder):
+        for key, place in product(keys, (folder, scratch)):
+            for path in (*place.glob(f"{key}.*"), *place.glob(f".{key}.*")):
+                path.unlink()
+    (folder / _LOCK).unlink(missing_ok=True)
+    for place in (scratch, folder):
+        with suppress(OSError):
+            place.rmdir()

@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 # %% ../nbs/plumbing/03_together.ipynb #f250c391
-_CURRENT = ".current"
-_WORK = ".publishing-"
+_CURRENT = ".wmmd-current"
+_WORK = ".wmmd-publishing-"
 
 
 def _point(link: Path, target: Path, work: Path) -> None:

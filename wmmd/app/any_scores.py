@@ -19,11 +19,12 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from .audit import Audit
+from .._files.frames import as_pandas
+from .audit import Audit, _are_logits
 from .audit import audit as _audit_rows
 from .findings import _TOLERANCE
 from .wording import _listed, _Roles
-from ..method.groups import _binned, _index_clash, _natural, _unit_codes
+from ..method.groups import _binned, _index_clash, _natural, _uncut, _unit_codes
 from ..method.many_groups import _usual_sides
 from ..method.weights import Rows, check_counts, labelled
 from ..spellings import _spelling, _spelt_alike, fold
@@ -177,6 +178,8 @@ def _matched(
         notes.append(how)
     else:
         predicted = scores.argmax(1)
+        if _are_logits(scores):
+            notes.append("The scores are read as logits, and ranked as their softmax would be.")
         if threshold is not None or positive is not None:
             cautions.append(
                 "A threshold and a positive class are for two classes, and were not used."
@@ -219,23 +222,36 @@ def _check_options(threshold: float | None, tolerance: float) -> None:
     if threshold is not None and not np.isfinite(threshold):
         raise ValueError(f"threshold must be a finite number, not {threshold!r}")
 
-# %% ../../nbs/5_app/10_any_scores.ipynb #9c4b23e0
+# %% ../../nbs/5_app/10_any_scores.ipynb #958c5ccd
 def _audited(
-    matched: _Matched,
-    rows: Rows,
-    names: tuple[list, list],
-    unit: Tensor | None,
-    roles: _Roles,
-    cautions: list[str],
-    tolerance: float,
+    scores: Any,
+    y: Any,
+    aux: Any,
+    units: Any,
+    uncut: pd.DataFrame | None,
+    *,
+    threshold: float | None,
     seed: int | None,
+    positive: Any,
+    bins: int | None,
+    tolerance: float,
 ) -> Audit:
+    """`audit`, for an aux whose `uncut` columns may be in bins already."""
+    _check_options(threshold, tolerance)
+    roles = _Roles(_title(y, "label"), _title(aux, "group"))
+    roles = roles if units is None else roles.counting(_title(units, "unit"))
+    values, columns = _score_table(scores)
+    aux, cautions = _binned(_spelt_alike(aux, "aux"), bins)
+    rows, classes, groups = _labels(values, _spelt_alike(y, "y"), aux)
+    unit = _unit_codes(units, len(rows))
+    matched = _matched(rows, columns, classes, positive, threshold)
+
     counted = f"{len(rows):,} rows, taken as independent."
     if unit is not None:
         counted = f"{len(rows):,} rows of {int(unit.max()) + 1:,} {roles.units}."
     if missing := int((rows.aux < 0).sum()):
-        cautions = [*cautions, f"{missing:,} rows have no {roles.aux}, and are in no cell."]
-    cautions = cautions + matched.cautions
+        cautions.append(f"{missing:,} rows have no {roles.aux}, and are in no cell.")
+    cautions += matched.cautions
     for caution in cautions:
         warnings.warn(caution, stacklevel=3)
 
@@ -244,11 +260,12 @@ def _audited(
         matched.predicted,
         rows,
         _usual_sides(rows),
-        names,
+        (classes, groups),
         seed,
         unit=unit,
         tolerance=tolerance,
         roles=replace(roles, positive=matched.positive),
+        uncut=uncut,
     )
     details = replace(found._details, cautions=tuple(cautions))
     return replace(found, notes=(counted, *matched.notes, *cautions), _details=details)
@@ -282,14 +299,16 @@ def audit(
     """
     if clash := _index_clash(scores=scores, y=y, aux=aux, units=units):
         raise ValueError(clash)
-    _check_options(threshold, tolerance)
-    roles = _Roles(_title(y, "label"), _title(aux, "group"))
-    roles = roles if units is None else roles.counting(_title(units, "unit"))
-    values, columns = _score_table(scores)
-    aux, cautions = _binned(_spelt_alike(aux, "aux"), bins)
-    rows, classes, groups = _labels(values, _spelt_alike(y, "y"), aux)
-    unit = _unit_codes(units, len(rows))
-    matched = _matched(rows, columns, classes, positive, threshold)
+    scores, y, aux, units = map(as_pandas, (scores, y, aux, units))
     return _audited(
-        matched, rows, (classes, groups), unit, roles, cautions, tolerance, random_state
+        scores,
+        y,
+        aux,
+        units,
+        _uncut(aux, bins),
+        threshold=threshold,
+        seed=random_state,
+        positive=positive,
+        bins=bins,
+        tolerance=tolerance,
     )

@@ -6,7 +6,7 @@
 __all__ = ['Audit', 'audit']
 
 # %% ../../nbs/5_app/09_audit.ipynb #12411fdd
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -16,43 +16,19 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from scipy import stats
 from torch import Tensor
 
+from .._audit.error_rates import accuracy_intervals
 from .charts import _overview_chart
 from .findings import _TOLERANCE, _findings
 from .page import _card, _page
 from .wording import _headline, _listed, _Roles, _summary
 from ..files import atomic
+from ..method.groups import _quantile_bins
 from ..method.invariance import InvarianceResult
-from ..method.many_groups import _FEWEST_FOR_WORST, _curve_by_side, _worst_cell
+from ..method.many_groups import _FEWEST_FOR_WORST, _curve_by_side, _usual_sides, _worst_cell
 from ..method.metrics import auroc, cell_table
-from ..method.selection import LEVEL
-from ..method.shuffles import _Pieces
-from ..method.weights import SMALL_CELL, Rows
-
-# %% ../../nbs/5_app/09_audit.ipynb #32bed3a6
-def _accuracy_intervals(right: Tensor, rows: Rows, unit: Tensor | None) -> pd.DataFrame:
-    """The 95% interval of each cell's accuracy."""
-    pieces = _Pieces.of(rows, unit)
-    cell = pieces.labels.cell
-    size = pieces.size.double()
-
-    def total(values: Tensor) -> Tensor:
-        return cell.bincount(values, rows.classes * rows.groups)
-
-    share = pieces.means(right.double()[:, None])[:, 0]
-    count = total(size)
-    p = total(share * size) / count
-    variance = total((size * (share - p[cell])).square()) / count**2
-    fewest = count**2 / total(size**2)  # if a unit's rows always agreed
-    n = torch.minimum((p * (1 - p) / variance).nan_to_num(0).maximum(fewest), count)
-    z = stats.norm.isf(LEVEL / 2)
-    centre = (p + z**2 / (2 * n)) / (1 + z**2 / n)
-    margin = z * (p * (1 - p) / n + z**2 / (4 * n**2)).sqrt() / (1 + z**2 / n)
-    high = (centre + margin).maximum(p)  # at p = 1, rounding can leave it just below
-    ends = {"accuracy_low": centre - margin, "accuracy_high": high}
-    return pd.DataFrame({name: end.clamp(0, 1).numpy() for name, end in ends.items()})
+from ..method.weights import MAX_CELLS, SMALL_CELL, Rows, encode
 
 # %% ../../nbs/5_app/09_audit.ipynb #dbeab827
 _ROWS_A_BAND = 30  # fewer make a band's share too noisy to draw
@@ -152,29 +128,18 @@ def _worst_group(
     predicted: Tensor, rows: Rows, unit: Tensor | None, names: _Names, roles: _Roles
 ) -> tuple[float, str]:
     accuracy, label, group, units = _worst_cell(predicted, rows, unit)
-    floor = f"under {_FEWEST_FOR_WORST} {roles.units}"
-    if np.isnan(accuracy):
-        return accuracy, f"No worst group is named, since each has {floor}."
     where = (
         f"{roles.aux} = {names.groups[group]}"
         if group < rows.groups
         else "all its small groups together"
     )
-    pooling = f" Groups of {floor} count only together." if rows.groups > 2 else ""
+    pooling = (
+        f" Groups of under {_FEWEST_FOR_WORST} {roles.units} count only together, unless one surely"
+        " does worse."
+    )
     return accuracy, (
         f"The lowest accuracy is {accuracy:.0%}, for {roles.label} = {names.classes[label]} and {where}."
-        f" It rests on {units:,} {roles.units}.{pooling}"
-    )
-
-
-def _smaller_and_worse(cells: pd.DataFrame, worst: float, roles: _Roles) -> str:
-    """A cell too small to be named the worst is still mentioned, if its whole interval is lower."""
-    if not cells["accuracy_high"].min() < worst:
-        return ""
-    cell = cells.loc[cells["accuracy_high"].idxmin()]
-    return (
-        f" A smaller group does worse: {cell['accuracy']:.0%}, for the {cell['units']} with"
-        f" {roles.label} = {cell['label']} and {roles.aux} = {cell['aux']}."
+        f" It rests on {units:,} {roles.units}.{pooling if rows.groups > 2 else ''}"
     )
 
 # %% ../../nbs/5_app/09_audit.ipynb #e5dc94cc
@@ -198,6 +163,41 @@ def _curve(
         f" outside its usual groups, and the smallest of those sets has {fewest:,} {roles.units}."
     )
 
+# %% ../../nbs/5_app/09_audit.ipynb #39e869e3
+def _are_logits(scores: Tensor) -> bool:
+    total = scores.sum(1)
+    are_shares = scores.max() <= 1 or total.min() > 0.98 * total.max()  # allowing for rounding
+    return not (scores.min() >= 0 and are_shares)
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    logs = logits.log_softmax(1)
+    top = logs.argmax(1, keepdim=True)
+    the_others = logs.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)
+    return logs - (-logs.exp()).log1p().scatter(1, top, the_others)
+
+# %% ../../nbs/5_app/09_audit.ipynb #37067bb9
+_FINER_BINS = (16, 64, 256)
+_FINER_LEVEL = 0.003  # for each look: the three together cost a clean model about 1% of its passes
+
+
+def _finer_groups(uncut: pd.DataFrame, rows: Rows) -> Iterator[tuple[str, Rows, list]]:
+    """Each column's name, with the rows and the groups of ever finer bins of it."""
+    for name, values in uncut.items():
+        for bins in _FINER_BINS:
+            aux, groups = encode(
+                "aux", _quantile_bins(values, min(bins, MAX_CELLS // rows.classes))
+            )
+            yield str(name), replace(rows, aux=aux, groups=len(groups)), groups
+            if len(groups) == values.nunique() or bins >= MAX_CELLS // rows.classes:
+                break
+
+
+def _is_sure_leak(found: Audit) -> bool:
+    by_errors = (found.cells["errors_differ"] & (found.cells["verdict"] == "leaks")).any()
+    by_test = found.test is not None and found.test.pvalue <= _FINER_LEVEL
+    return found.verdict == "leaks" and bool(by_errors or by_test)
+
 # %% ../../nbs/5_app/09_audit.ipynb #8a0fe2b2
 def _named_cells(
     scores: Tensor, predicted: Tensor, rows: Rows, unit: Tensor | None, names: _Names
@@ -211,7 +211,7 @@ def _named_cells(
     )
     for column, levels in zip(("label", "aux"), names, strict=True):
         cells[column] = [levels[code] for code in cells[column]]
-    return cells.join(_accuracy_intervals(predicted == rows.y, rows, unit))
+    return cells.join(accuracy_intervals(predicted == rows.y, rows, unit))
 
 
 def _gap(cells: pd.DataFrame, sides: Tensor, names: _Names) -> tuple[float, float, float]:
@@ -234,26 +234,32 @@ def audit(
     unit: Tensor | None = None,
     tolerance: float = _TOLERANCE,
     roles: _Roles | None = None,
+    uncut: pd.DataFrame | None = None,
 ) -> Audit:
     """Audit scores shaped (n, classes). `names` are those of the classes and of the groups.
 
     `usual` has each class's usual group, or is a mask of them, shaped (classes, groups).
+    `uncut` has the raw values of any aux columns that were cut into bins of our own choosing.
     """
     roles = roles or _Roles()
+    given = scores, predicted, rows, unit
     scores = scores.detach().double()
+    if rows.classes > 2 and _are_logits(scores):
+        scores = _log_odds(scores)
     text = _Names(*([str(name) for name in kind] for kind in names))
     sides = usual if usual.ndim == 2 else torch.eye(rows.groups, dtype=torch.bool)[usual]
     overall = auroc(scores, rows.y)
+    worst, worst_rests_on = _worst_group(predicted, rows, unit, text, roles)
     known = rows.aux >= 0
     scores, predicted, rows = scores[known], predicted[known], rows[known]
     unit = None if unit is None else unit[known]
 
     tested = [roles.positive] if rows.classes == 2 else list(range(rows.classes))
-    found = _findings(replace(rows, x=scores[:, tested]), unit, tolerance, seed)
+    found = _findings(
+        replace(rows, x=scores[:, tested]), unit, tolerance, seed, predicted == rows.y
+    )
     cells = _named_cells(scores, predicted, rows, unit, text).join(found.cells)
     cells["score"] = [text.classes[tested[column]] for column in cells["score"]]
-    worst, worst_rests_on = _worst_group(predicted, rows, unit, text, roles)
-    worst_rests_on += _smaller_and_worse(cells, worst, roles)
     curve, curve_rests_on = _curve(scores, rows, unit, sides, text, roles)
     details = _Details(
         roles,
@@ -266,4 +272,36 @@ def audit(
     )
     summary = _summary(replace(found, cells=cells), roles)
     gap = _gap(cells, sides, text)
-    return Audit(found.verdict, summary, gap, found.test, overall, worst, curve, cells, (), details)
+    result = Audit(
+        found.verdict, summary, gap, found.test, overall, worst, curve, cells, (), details
+    )
+    if result.verdict != "clear" or uncut is None:
+        return result
+    return _within_bins(result, *given, uncut, text.classes, seed)
+
+
+def _within_bins(
+    clear: Audit,
+    scores: Tensor,
+    predicted: Tensor,
+    rows: Rows,
+    unit: Tensor | None,
+    uncut: pd.DataFrame,
+    classes: list[str],
+    seed: int | None,
+) -> Audit:
+    """The `clear` audit, or its correction if finer bins show a leak."""
+    tolerance = clear._details.tolerance
+    for name, finer, groups in _finer_groups(uncut, rows):
+        roles = replace(clear._details.roles, aux=name)
+        options: dict[str, Any] = {"unit": unit, "tolerance": tolerance, "roles": roles}
+        found = audit(
+            scores, predicted, finer, _usual_sides(finer), (classes, groups), seed, **options
+        )
+        if _is_sure_leak(found):
+            hidden = (
+                f"The bins in the table hide a leak, which shows with {name} in {len(groups)} bins."
+            )
+            summary = f"{hidden} {found.summary}"
+            return replace(clear, verdict="leaks", summary=summary, gap=found.gap, test=found.test)
+    return clear

@@ -101,8 +101,14 @@ def _fit(model: _Settings, given: _Part, validation: Any, units: Any, bins: int 
         field = _cross_fit(
             learners, rows, method, generator, training.validation, training.unit, model.verbose
         )
-        found = _winner(field, method, generator, model.strength)
+        found = _winner(field, method, generator, model.strength, training.classes.tolist())
 
+    if found.selection.invariant is False:
+        warnings.warn(
+            "The chosen model failed its invariance test: on held-out rows its scores still depend"
+            " on aux. Use wmmd.audit on new rows to see where, and by how much.",
+            stacklevel=3,
+        )
     model.classes_ = training.classes
     model.notes_ = found.notes + cautions + notes
     _keep(model, found, found.prior if prior is None else prior)

@@ -15,6 +15,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from .._audit.error_rates import error_gaps
 from ..method.evidence import _LINEAR, _pvalues, _sizes, _statistics
 from ..method.invariance import InvarianceResult, _anywhere
 from ..method.selection import LEVEL
@@ -79,11 +80,21 @@ def _cell_findings(
         "spread": spread,
         "pvalue": torch.where(estimate.isnan(), torch.nan, pvalue),
         "shape_differs": shape & (estimate.abs() <= margin.clamp_min(tolerance)),
+        "errors_differ": torch.zeros_like(shape),
         "units_needed": _units_needed(shifts.units, tolerance, size.shape[-1]),
     }
     cells = pd.DataFrame({name: values.flatten().numpy() for name, values in table.items()})
     verdicts = [leaks.flatten().numpy(), within.flatten().numpy()]
     return cells.assign(verdict=np.select(verdicts, ["leaks", "clear"], "unclear"))
+
+# %% ../../nbs/5_app/07_findings.ipynb #5fb359b9
+def _with_error_rates(
+    cells: pd.DataFrame, gap: np.ndarray, at_least: np.ndarray, tolerance: float
+) -> pd.DataFrame:
+    doubtful = (at_least > 0) & (gap > tolerance) & (cells["verdict"] == "clear")
+    verdict = cells["verdict"].mask(doubtful, "unclear")
+    verdict = verdict.mask((at_least > tolerance) & cells["shift"].notna(), "leaks")
+    return cells.assign(verdict=verdict, errors_differ=verdict != cells["verdict"])
 
 # %% ../../nbs/5_app/07_findings.ipynb #82cdc4ed
 _Verdict = Literal["leaks", "clear", "unclear"]
@@ -97,8 +108,13 @@ class _Findings:
     tolerance: float
 
 
-def _findings(rows: Rows, unit: Tensor | None, tolerance: float, seed: int | None) -> _Findings:
-    """Judge the scores `rows.x`, shaped (n, columns), of rows that all have an aux."""
+def _findings(
+    rows: Rows, unit: Tensor | None, tolerance: float, seed: int | None, right: Tensor | None = None
+) -> _Findings:
+    """Judge the scores `rows.x`, shaped (n, columns), of rows that all have an aux.
+
+    `right` is whether each row is classed rightly, at the working threshold.
+    """
     rows = replace(rows, x=_normal_scores(rows.x, rows.y))
     shifts = _shifts(rows, unit)
     if not (shifts.units.count_nonzero(1) > 1).any():
@@ -111,6 +127,8 @@ def _findings(rows: Rows, unit: Tensor | None, tolerance: float, seed: int | Non
     sum_sizes, cell_sizes = _sizes(found)
     shape = _beyond_a_shift(cell_pvalues, cell_sizes, tolerance) & ~shifts.estimate[..., 0].isnan()
     cells = _cell_findings(shifts, cell_pvalues.amin(-1), shape, tolerance)
+    if right is not None:
+        cells = _with_error_rates(cells, *error_gaps(right, rows, unit), tolerance)
 
     all_clear = (cells["verdict"] == "clear").all()
     shifted = sum_pvalues.min() <= LEVEL and sum_sizes[_LINEAR] > tolerance**2 and not all_clear

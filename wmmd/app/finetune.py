@@ -20,7 +20,7 @@ from ..device import best_device
 from ..files import digest
 from ..jobs import Result, identity, run_jobs, stored_result
 from ..method.learners import _mean_scorer
-from ..method.lessons import _Lesson
+from ..method.lessons import _aux_posterior, _Lesson
 from ..method.loss import Objective, _Offset
 from ..method.methods import _OFFSETS, _WEIGHTS, Method, _Grid, _penalised
 from ..method.models import Network, Outputs, Scorer, run_model
@@ -79,6 +79,9 @@ class FineTune:
         model = self.network()
         generator = seeded(self.seed)
         lesson = self.method._lesson(self.rows, generator)
+        if self.method.weighted and lesson.awaits_guess:
+            features = replace(lesson.rows, x=embed(model.encoder, lesson.rows.x))
+            lesson = lesson.with_posterior(_aux_posterior(features, generator), generator)
         title = f"alpha {self.objective.alpha:g}" if self.progress else None
         train(
             model,
@@ -100,6 +103,7 @@ class _Tuning:
 
     folder: Path
     scheduler: str | None = None
+    keys: set[str] = field(default_factory=set)  # of the jobs that were run there
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,7 @@ class _EncoderLearner:
             FineTune(self.encoder, lesson.rows, self.method, o, self.schedule, self.seed, here)
             for o in self.objectives
         ]
+        self.tuning.keys.update(job.key for job in jobs)
         run_jobs(jobs, self.tuning.folder, scheduler=scheduler, progress=self.progress and not here)
         return jobs
 

@@ -7,9 +7,9 @@ __all__ = ['Request', 'fit_table']
 
 # %% ../../nbs/5_app/17_fit.ipynb #8414bd4b
 import logging
-import shutil
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from .finetune import SCHEDULE, _Tuning
 from .inputs import Labelled, _class_named, _repeated_ids, assign_splits, feature_frame
 from .report import Report, write_report
 from .settings import _checked_method
-from .store import _drop_old_weights
+from .store import _replacing_model
 from .unseen import _at_unseen_sites
 from .wording import _listed, _Roles
 from ..data.composites import TEST, TRAIN, VALIDATION
@@ -38,7 +38,7 @@ from ..data.mismatches import _hold_to_training
 from ..data.sentences import DEFAULT_ENCODER
 from ..data.tables import _columns_named, find_column
 from ..data.values import paths
-from ..jobs import exclusive
+from ..jobs import _discard, exclusive
 from ..method.many_groups import _usual_sides
 from ..method.methods import method_named
 from ..spellings import fold
@@ -94,6 +94,10 @@ class Request:
         _checked_method(InvariantClassifier(self.method, strength=self.strength))
         _check_options(self)
 
+    @cached_property
+    def _tuning(self) -> _Tuning:
+        return _Tuning(self.out / "jobs", self.scheduler)
+
     @property
     def other_columns(self) -> list[str]:
         return [
@@ -145,7 +149,7 @@ def _models(request: Request, encoder: _Encoder | None) -> dict[str, InvariantCl
     }
     models[request.method] = InvariantClassifier(
         request.method,
-        finetune=request.finetune and _Tuning(request.out / "jobs", request.scheduler),
+        finetune=request.finetune and request._tuning,
         epochs=request.epochs,
         strength=request.strength,
         class_prior=request.class_prior,
@@ -206,6 +210,9 @@ def _unseen(
     table = _at_unseen_sites(attempt, list(models), data.rows, data.groups, unit)
     failed = table[table["note"] != ""].itertuples()
     notes = [f"Without {r.unseen}, there is no {r.model} model: {r.note}" for r in failed]
+    alone = (data.rows.counts.count_nonzero(0) == 1).nonzero()[:, 0]
+    if names := [str(data.groups[group]) for group in alone]:
+        notes.append(f"There is no AUROC for {_listed(names)}, where only one class occurs.")
     if len(data.groups) == 2:
         notes.append("Leaving one of two groups out leaves one, so every such model is plain.")
     return table, notes
@@ -268,6 +275,7 @@ def _report(
     usual = _usual_sides(data.rows[part == TRAIN])
     names = data.classes, data.groups
     units = None if unit is None else unit[test]
+    uncut = None if data.uncut is None else data.uncut.iloc[test]
     audits, notes = {}, []
     for name, model in _models(request, inputs.encoder).items():
         logging.getLogger("wmmd").info("training %s", name)
@@ -279,7 +287,15 @@ def _report(
             notes.append(f"There is no {name} baseline: {error}")
             continue
         audits[name] = audit(
-            scores, predicted, data.rows[test], usual, names, request.seed, unit=units, roles=roles
+            scores,
+            predicted,
+            data.rows[test],
+            usual,
+            names,
+            request.seed,
+            unit=units,
+            roles=roles,
+            uncut=uncut,
         )
     shares = (f"{p:.0%} for {c}" for c, p in zip(model.classes_, model.class_prior_, strict=True))
     notes += [
@@ -321,12 +337,11 @@ def _read(request: Request) -> tuple[Request, Labelled]:
 
 
 def _write(request: Request, model: InvariantClassifier, report: Report) -> None:
-    with _together(request.out) as staging:
+    with _replacing_model(request.out), _together(request.out) as staging:
         write_report(report, staging)
         model.save(staging)
-    _drop_old_weights(request.out)
     if request.finetune:
-        shutil.rmtree(request.out / "jobs")
+        _discard(request._tuning.keys, request._tuning.folder)
 
 # %% ../../nbs/5_app/17_fit.ipynb #8f78842d
 def fit_table(request: Request) -> Report:

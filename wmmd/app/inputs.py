@@ -23,7 +23,7 @@ from ..data.composites import TEST, TRAIN, VALIDATION
 from ..data.folders import _table_at
 from ..data.tables import _columns_named, find_column
 from ..data.values import _measurement, decimal_mark, labels, numbers, splits
-from ..method.groups import _MOST_LEVELS, _binned, _is_measurement
+from ..method.groups import _MOST_LEVELS, _binned, _is_measurement, _uncut
 from ..method.weights import Rows, check_counts, deal, encode, labelled, seeded
 from ..spellings import _Lookup
 
@@ -41,8 +41,8 @@ def _aux_numbers(table: pd.DataFrame, name: str, decimal: str | None) -> pd.Seri
 
 def _aux_groups(
     table: pd.DataFrame, columns: Sequence[str], bins: int | None, decimal: str | None
-) -> tuple[pd.DataFrame, list[str]]:
-    """The aux columns as categories, and notes on any that were cut."""
+) -> tuple[pd.DataFrame, list[str], pd.DataFrame | None]:
+    """The aux columns as categories, notes on any that were cut, and `Labelled.uncut`."""
     numeric = {}
     for name in columns:
         has_many = bins != 0 and table[name].nunique() > min(bins or _MOST_LEVELS, _MOST_LEVELS)
@@ -53,7 +53,7 @@ def _aux_groups(
     cut, notes = _binned(pd.DataFrame(numeric), bins) if numeric else (pd.DataFrame(), [])
     cut = cut.select_dtypes("category")
     groups = [cut[name] if name in cut else labels(table[name], is_aux=True) for name in columns]
-    return pd.concat(groups, axis=1), notes
+    return pd.concat(groups, axis=1), notes, _uncut(pd.DataFrame(numeric), bins)
 
 # %% ../../nbs/5_app/15_inputs.ipynb #cc50b686
 def _class_named(classes: Sequence[str], positive: str) -> int:
@@ -97,6 +97,7 @@ class Labelled:
     classes: list[str]
     groups: list[str]
     notes: list[str]
+    uncut: pd.DataFrame | None = None  # the numbers in aux columns whose bins we chose
 
     @classmethod
     def read(
@@ -114,7 +115,7 @@ class Labelled:
         table = _table_at(path, [label, *aux, *others], labelled=True)
         y, aux = _role_columns(table, label, aux, others)
         y = y if positive is None else _against_the_rest(y, positive)
-        groups, notes = _aux_groups(table, aux, bins, decimal)
+        groups, notes, uncut = _aux_groups(table, aux, bins, decimal)
         for note in notes:
             warnings.warn(note, stacklevel=2)
         rows, classes, names = labelled(torch.arange(len(table)), y, groups)
@@ -125,7 +126,7 @@ class Labelled:
             )
         if missing := int((rows.aux < 0).sum()):
             notes.append(f"{missing:,} rows have no aux, and are in no cell.")
-        return cls(table, rows, classes, names, notes)
+        return cls(table, rows, classes, names, notes, uncut)
 
     def _named(self) -> tuple[np.ndarray, pd.Series]:
         """Each row's label and group, by name."""

@@ -43,6 +43,7 @@ def _readable(found: "Audit") -> pd.DataFrame:
     short = (cells["verdict"] == "unclear") & (cells["units"] < cells["units_needed"])
     advice = cells["units_needed"].map(": needs about {:,}".format).where(short, "")
     advice = advice.mask(cells["shape_differs"], ": spread or shape")
+    advice = advice.mask(cells["errors_differ"], ": error rate")
     columns = [
         (roles.label, cells["label"].tolist()),
         (roles.aux, cells["aux"].tolist()),

@@ -89,7 +89,7 @@ def audit_table(
     seed: int = 0,
 ) -> "Report":
     """Audit the scores in a table. Rows with one value in the column `group` are one unit."""
-    from wmmd.app.any_scores import audit  # with matplotlib, which prediction does without
+    from wmmd.app.any_scores import _audited  # with matplotlib, which prediction does without
     from wmmd.app.report import Report
 
     others = [*score, *([group] if group else [])]
@@ -106,13 +106,15 @@ def audit_table(
         return pd.Series(values, table.index, name=title)
 
     y, groups = data._named()
-    found = audit(
+    found = _audited(
         pd.concat(columns, axis=1),
         column(y, label),
         column(groups.array, *aux),
-        units=column(_units(table, group)[0].numpy(), group) if group else None,
+        column(_units(table, group)[0].numpy(), group) if group else None,
+        data.uncut,
         threshold=threshold,
-        random_state=seed,
+        seed=seed,
+        bins=None,
         positive=positive,
         tolerance=tolerance,
     )

@@ -95,7 +95,10 @@ def _checked_method(model: _Settings) -> Method:
         raise ValueError(f"epochs must be a whole number above zero, not {model.epochs!r}")
     if estimator is not None:
         regresses = isinstance(estimator, BaseEstimator) and is_regressor(estimator)
-        if regresses or isinstance(estimator, type) or not hasattr(estimator, "predict"):
+        # An unfitted stack hides its `predict`, so we ask its class.
+        if regresses or not (
+            hasattr(type(estimator), "predict") and hasattr(estimator, "get_params")
+        ):
             raise ValueError(f"estimator must be a scikit-learn classifier, not {estimator!r}")
         if not method._balancings():
             raise ValueError(f"method {model.method!r} trains a network, and takes no estimator")
@@ -134,22 +137,32 @@ def _featuriser_for(model: _Settings, part: _Part) -> _Featuriser:
 
 # %% ../../nbs/5_app/02_settings.ipynb #5235ef70
 _MOST_TREE_COLUMNS = 1000  # of a data frame; an array from `_WIDE` up is taken for an encoder's
-_MOST_TREE_OUTPUTS = 40  # classes and groups together
 
 
-def _suits_trees(featuriser: _Featuriser, rows: Rows) -> bool:
-    if isinstance(featuriser, _Table):
-        is_table = len(featuriser.columns) <= _MOST_TREE_COLUMNS
-    else:
-        is_table = isinstance(featuriser, _Array) and rows.x.shape[1] < _WIDE
-    return is_table and rows.classes + rows.groups <= _MOST_TREE_OUTPUTS
+def _why_no_trees(featuriser: _Featuriser, rows: Rows) -> str | None:
+    """A note, if these columns are too many for trees."""
+    if isinstance(featuriser, _Table) and len(featuriser.columns) > _MOST_TREE_COLUMNS:
+        return (
+            f"Trees were not tried, since the table has over {_MOST_TREE_COLUMNS:,} columns."
+            " To use them, give estimator=LGBMClassifier()."
+        )
+    if isinstance(featuriser, _Array) and rows.x.shape[1] >= _WIDE:
+        return (
+            f"Trees were not tried, since an array of {_WIDE} features or more is taken for an"
+            " encoder's. If it is a table, give it as a data frame."
+        )
+    return None
 
 
 def _own_learners(featuriser: _Featuriser, rows: Rows, method: Method) -> list[_Learner]:
     """The learners that the package brings, for the features in `rows.x`."""
-    learners: list[_Learner] = [*_heads(rows.x, method, best_device())]
-    if method._balancings() and _suits_trees(featuriser, rows):
-        learners.append(_TreeLearner(method._balancings(), len(rows)))
+    heads = _heads(rows.x, method, best_device())
+    learners: list[_Learner] = [*heads]
+    if method._balancings() and not isinstance(featuriser, _Encoder):
+        if note := _why_no_trees(featuriser, rows):
+            heads[0].notes.append(note)
+        else:
+            learners.append(_TreeLearner(method._balancings(), len(rows)))
     return learners
 
 # %% ../../nbs/5_app/02_settings.ipynb #e4ae7258
@@ -182,8 +195,13 @@ def _learners_for(
     if isinstance(featuriser, _Encoder):
         model.n_features_in_ = features.shape[1]
     if model.estimator is not None:
-        balancings = method._balancings()
-        theirs = _EstimatorLearner(model.estimator, _plain(features), training.classes, balancings)
+        theirs = _EstimatorLearner(
+            model.estimator,
+            _plain(features),
+            training.rows.y,
+            training.classes,
+            method._balancings(),
+        )
         return training.rows, [theirs]
     rows = replace(training.rows, x=features)
     return rows, _own_learners(featuriser, rows, method)

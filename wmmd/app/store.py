@@ -6,6 +6,8 @@
 __all__ = ['write_model', 'read_model']
 
 # %% ../../nbs/5_app/06_store.ipynb #5f5291ff
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -62,7 +64,7 @@ class _Predictor:
 
 # %% ../../nbs/5_app/06_store.ipynb #3ec1d762
 _KIND = "wmmd-model"
-_VERSION = 2
+_VERSION = 3
 
 
 def _weights_file(folder: Path, sha256: str) -> Path:
@@ -72,16 +74,25 @@ def _weights_file(folder: Path, sha256: str) -> Path:
 def write_model(folder: Path, about: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Store a model in the folder, in place of any that is there."""
     sha256 = digest(tensors)
-    weights = _weights_file(folder, sha256)
-    write_tensors(weights, _KIND, _VERSION, tensors, {})
-    write_json(folder / "model.json", _KIND, _VERSION, {"sha256": sha256, **about})
-    _drop_old_weights(folder)
+    with _replacing_model(folder):
+        write_tensors(_weights_file(folder, sha256), _KIND, _VERSION, tensors, {})
+        write_json(folder / "model.json", _KIND, _VERSION, {"sha256": sha256, **about})
 
 
-def _drop_old_weights(folder: Path) -> None:
-    weights = _weights_file(folder, read_json(folder / "model.json", _KIND, _VERSION)["sha256"])
-    for old in set(folder.glob(f"weights-{'[0-9a-f]' * 12}.safetensors")) - {weights}:
-        old.unlink()
+def _weights_in_use(folder: Path) -> Path | None:
+    try:
+        return _weights_file(folder, read_json(folder / "model.json", _KIND, _VERSION)["sha256"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+@contextmanager
+def _replacing_model(folder: Path) -> Iterator[None]:
+    """Delete the weights of the model that the block replaces, and no others."""
+    old = _weights_in_use(folder)
+    yield
+    if old and old != _weights_in_use(folder):
+        old.unlink(missing_ok=True)
 
 # %% ../../nbs/5_app/06_store.ipynb #d80919fa
 def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -59,5 +59,5 @@ def _at_unseen_sites(
 def _side_by_side(table: pd.DataFrame, measure: str) -> pd.DataFrame:
     wide = table.pivot(index="unseen", columns="model", values=measure)
     wide = wide.loc[table["unseen"].unique(), table["model"].unique()]
-    mean = wide.dropna(axis=1, how="all").dropna().mean().to_frame("mean of the sites").T
+    mean = wide.dropna(how="all").mean(skipna=False).to_frame("mean of the sites").T
     return pd.concat([wide, mean]).rename_axis(index="unseen", columns=None).reset_index()

@@ -52,6 +52,9 @@ def _headline(cells: pd.DataFrame) -> pd.Series | None:
     unequal_spread = np.log(measured["spread"].clip(0.1, 10).fillna(1)).abs()
     strength = size.mask(measured["shape_differs"], unequal_spread)
     rank = (strength - margin)[leaks] if leaks.any() else size[steady]
+    if leaks.any() and not (leaks & ~measured["errors_differ"]).any():
+        return cells.loc[measured["accuracy"][leaks].idxmin()]
+    rank = rank[~(leaks & measured["errors_differ"])[rank.index]]
     higher_wins_a_tie = 1e-9 * measured["shift"].clip(-1, 1)
     return cells.loc[(rank + higher_wins_a_tie).idxmax()]
 
@@ -64,6 +67,11 @@ def _describe(cell: pd.Series, cells: pd.DataFrame, roles: _Roles) -> str:
         f"Among {roles.units} with {roles.label} = {cell['label']}, the {cell['units']:,} with"
         f" {roles.aux} = {cell['aux']}"
     )
+    if cell["errors_differ"]:
+        return (
+            f"{who} are classed wrongly {1 - cell['accuracy']:.2%} of the time, against"
+            f" {1 - _elsewhere(cell, cells):.2%} of those with {others}."
+        )
     if cell["shape_differs"]:
         return (
             f"{who} have scores that differ in spread or shape from those with {others}. Their standard"
@@ -78,9 +86,16 @@ def _describe(cell: pd.Series, cells: pd.DataFrame, roles: _Roles) -> str:
     )
 
 
-def _in_practice(cell: pd.Series, cells: pd.DataFrame) -> str:
+def _elsewhere(cell: pd.Series, cells: pd.DataFrame) -> float:
+    """The accuracy in the rest of the cell's class."""
     rest = cells[cells["label"] == cell["label"]].drop(cell.name)
-    elsewhere = (rest["accuracy"] * rest["rows"]).sum() / rest["rows"].sum()
+    return (rest["accuracy"] * rest["rows"]).sum() / rest["rows"].sum()
+
+
+def _in_practice(cell: pd.Series, cells: pd.DataFrame) -> str:
+    if cell["errors_differ"]:
+        return f"The mean score hides this: its shift is {cell['shift']:+.2f} standard deviations."
+    elsewhere = _elsewhere(cell, cells)
     return (
         f"The model is right for {cell['accuracy']:.0%} of them, and {elsewhere:.0%} of the others."
     )
@@ -103,7 +118,8 @@ def _leaks(found: _Findings, roles: _Roles) -> list[str]:
         )
         return said + ([] if cell is None else [_describe(cell, cells, roles)])
     said.append(_describe(cell, cells, roles))
-    if not cell["shape_differs"] and max(cell["low"], -cell["high"]) <= tolerance:
+    by_its_shift = not (cell["shape_differs"] or cell["errors_differ"])
+    if by_its_shift and max(cell["low"], -cell["high"]) <= tolerance:
         said.append(
             f"The test singles this group out (p = {cell['pvalue']:.3f}), but its shift could still be"
             f" within the tolerance of {tolerance:g}."
@@ -114,7 +130,7 @@ def _leaks(found: _Findings, roles: _Roles) -> list[str]:
         more = more.sort_values("shift", key=abs, ascending=False)
         how = (
             more["shift"].map(" ({:+.2f})".format).mask(more["shape_differs"], " (spread or shape)")
-        )
+        ).mask(more["errors_differ"], " (error rate)")
         said.append(
             f"Also set apart, by {roles.label} / {roles.aux}: {_listed((_names(more) + how).tolist())}."
         )
@@ -124,14 +140,17 @@ def _leaks(found: _Findings, roles: _Roles) -> list[str]:
 def _unclear(found: _Findings, roles: _Roles) -> list[str]:
     cells = found.cells
     tolerance = found.tolerance
-    cell = _headline(cells)
+    erring = cells[cells["errors_differ"]]
+    cell = cells.loc[erring["accuracy"].idxmin()] if len(erring) else _headline(cells)
     said = [
         f"These {roles.units} can neither show nor rule out that {roles.aux} shifts the scores by"
         f" more than {tolerance:g} standard deviations."
     ]
     if cell is not None:
         said.append(_describe(cell, cells, roles))
-    undecided = cells[cells["verdict"] == "unclear"].sort_values("units", kind="stable")
+    undecided = (
+        cells[cells["verdict"] == "unclear"].drop(erring.index).sort_values("units", kind="stable")
+    )
     short = undecided[undecided["units"] < undecided["units_needed"]]
     if len(short):
         counts = zip(_names(short), short["units"], short["units_needed"], strict=True)
@@ -161,7 +180,7 @@ def _summary(found: _Findings, roles: _Roles) -> str:
     pvalue = found.test.pvalue
     outcome = "finds a difference" if pvalue <= LEVEL else "finds no difference"
     if found.verdict == "leaks" and pvalue > LEVEL:
-        outcome = "is less sure than that interval"
+        outcome = "is less sure than that"
     elif found.verdict != "leaks" and pvalue <= LEVEL:
         outcome = "finds a difference, but not one that it can place beyond the tolerance"
     return " ".join([*said, f"A test over all groups {outcome} (p = {pvalue:.3f})."])

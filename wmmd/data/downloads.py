@@ -48,7 +48,7 @@ SCENES = Archive(
 # %% ../../nbs/4_data/04_downloads.ipynb #8b39a649
 def unpack(path: Path, archive: Archive, root: Path) -> None:
     """Extract the archive's folder into `root`."""
-    staging = root / f".{archive.folder}.part"
+    staging = root / f".wmmd-{archive.folder}.part"
     shutil.rmtree(staging, ignore_errors=True)
     try:
         with tarfile.open(path) as tar:

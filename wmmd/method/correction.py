@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .offsets import _HALF_TRUST
+from .offsets import _HALF_TRUST, _trusted_weights
 from .weights import Rows
 from .worst_shift import _Ends
 
@@ -158,3 +158,25 @@ def worst_cell_offsets(logits: Tensor, rows: Rows) -> Tensor:
         return softened + _PULL_TO_ZERO * offsets.square().sum()
 
     return _minimise(worst_error, rows.classes)
+
+# %% ../../nbs/2_method/19_correction.ipynb #6fd291e5
+_MAX_COST = 0.03  # of balanced accuracy
+_STEPS_BACK = 20
+
+
+def _class_accuracies(logits: Tensor, rows: Rows) -> Tensor:
+    weights = _trusted_weights(rows)
+    right = rows.y.bincount(weights * (logits.argmax(1) == rows.y), rows.classes)
+    return right / rows.y.bincount(weights, rows.classes)
+
+
+def _affordable_offsets(logits: Tensor, rows: Rows, prior: Tensor) -> tuple[Tensor, int | None]:
+    """Offsets for logits that are calibrated for `prior`, and any class that asked too much."""
+    wanted = worst_cell_offsets(logits, rows)
+    even = -prior.clamp_min(1e-30).log().where(prior > 0, 0)
+    at_first = _class_accuracies(logits + even, rows)
+    for share in torch.linspace(1, 0, _STEPS_BACK + 1).tolist():
+        offsets = even.lerp(wanted, share)
+        if _class_accuracies(logits + offsets, rows).nanmean() >= at_first.nanmean() - _MAX_COST:
+            break
+    return offsets, None if share == 1 else int(at_first.nan_to_num(1).argmin())

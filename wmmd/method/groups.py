@@ -71,6 +71,12 @@ def _columns_to_cut(
     return cut
 
 # %% ../../nbs/2_method/02_groups.ipynb #2bd09bb2
+def _named_columns(values: Any) -> tuple[list[pd.Series], list[str]]:
+    frame = pd.DataFrame(values).infer_objects()
+    names = [name if isinstance(name, str) else "aux" for name in frame]
+    return [column for _, column in frame.items()], names
+
+
 def _binned(aux: Any, bins: int | None) -> tuple[Any, list[str]]:
     """`aux` with its measurements cut into bins, and a note on each choice that was made.
 
@@ -82,9 +88,7 @@ def _binned(aux: Any, bins: int | None) -> tuple[Any, list[str]]:
     values = aux.numpy(force=True) if isinstance(aux, Tensor) else aux
     if bins == 0 or np.ndim(values) not in (1, 2):
         return aux, []
-    frame = pd.DataFrame(values).infer_objects()
-    columns = [column for _, column in frame.items()]
-    names = [name if isinstance(name, str) else "aux" for name in frame]
+    columns, names = _named_columns(values)
     cut = _columns_to_cut(columns, names, bins)
     notes = []
     for k in cut:
@@ -100,6 +104,20 @@ def _binned(aux: Any, bins: int | None) -> tuple[Any, list[str]]:
                 f"{about}, each taken as a group. If it is a measurement, set the bins option."
             )
     return pd.concat(columns, axis=1) if any(cut.values()) else aux, notes
+
+# %% ../../nbs/2_method/02_groups.ipynb #09b09a36
+def _uncut(aux: Any, bins: int | None) -> pd.DataFrame | None:
+    """The columns of `aux` that are cut into bins although the user asked for none."""
+    values = aux.numpy(force=True) if isinstance(aux, Tensor) else aux
+    if bins is not None or np.ndim(values) not in (1, 2):
+        return None
+    columns, names = _named_columns(values)
+    cut = [
+        columns[k].rename(names[k])
+        for k, is_cut in _columns_to_cut(columns, names, None).items()
+        if is_cut
+    ]
+    return pd.concat(cut, axis=1) if cut else None
 
 # %% ../../nbs/2_method/02_groups.ipynb #ff4a09f8
 def _natural(name: Any) -> list[Any]:

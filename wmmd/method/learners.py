@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/2_method/23_learners.ipynb #2e5ef2de
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -27,7 +27,10 @@ _Scores = Scorer | Callable[[Any], Tensor]
 
 
 class _Learner(Protocol):
-    """A family of candidates that learn the label and, if the lesson asks, the aux."""
+    """A family of candidates that learn the label and, if the lesson asks, the aux.
+
+    It may also have `notes`, a list of sentences for the user on any limit that acted.
+    """
 
     objectives: Sequence[Objective]  # one for each candidate
     cross_fits: bool  # whether it is cheap enough to train once for each fold
@@ -137,6 +140,23 @@ def _carried_back(heads: Heads, basis: Tensor) -> Heads:
     heads.aux.data = torch.cat([on_inputs @ basis.T, on_units], -1)
     return heads.requires_grad_(False)
 
+# %% ../../nbs/2_method/23_learners.ipynb #dd72c002
+def _limits_met(rows: int, width: int, in_basis: bool) -> list[str]:
+    notes = []
+    if in_basis:
+        notes.append(
+            f"With over {_VERY_WIDE:,} features and few rows, the heads were trained in the span of"
+            " the rows, without dropout."
+        )
+    elif width >= _WIDE:
+        notes.append(f"With {_WIDE} features or more, the heads were trained with dropout.")
+    steps = _schedule(rows, width, _LINEAR).steps_per_epoch or 0
+    if steps < _PASSES * rows // _BATCH:
+        notes.append(
+            f"The heads stopped at {steps:,} steps, short of {_PASSES} passes over the rows."
+        )
+    return notes
+
 # %% ../../nbs/2_method/23_learners.ipynb #121013c5
 def _mean_scorer(models: Sequence[Heads], candidate: int, centre: Tensor, scale: Tensor) -> Scorer:
     scores = models[0].label.shape[1] + models[0].aux.shape[1]
@@ -156,6 +176,7 @@ class _HeadLearner:
     scale: Tensor
     device: str = "cpu"
     cross_fits: bool = True
+    notes: list[str] = field(default_factory=list)
 
     def settings(self) -> dict[str, Any]:
         return {"model": "network" if self.hidden else "linear", "hidden": self.hidden}
@@ -171,6 +192,7 @@ class _HeadLearner:
             x = x @ basis
         rows = replace(lesson.rows, x=x)
         width = x.shape[1]
+        self.notes += _limits_met(len(rows), width, in_basis=basis is not None)
         heads = Heads(len(objectives), width, self.hidden, rows.classes, lesson.groups, generator)
         train(
             heads.to(self.device),
@@ -199,23 +221,22 @@ class _HeadLearner:
 _ONE_UNIT = 30  # the most that the largest spread may exceed the median; ResNet-50's is 11 times it
 
 
-def _scale(spread: Tensor, centre: Tensor, hidden: int) -> Tensor:
-    varies = spread > 1e-6 * centre.abs() + 1e-30
-    if hidden and varies.sum() >= _WIDE and spread.max() < _ONE_UNIT * spread[varies].median():
-        spread = spread[varies].square().mean().sqrt()
-    return torch.where(varies, 1 / spread, 0)
+def _share_a_scale(spread: Tensor) -> bool:
+    """Whether features with these spreads are an encoder's, and so in one unit."""
+    return len(spread) >= _WIDE and bool(spread.max() < _ONE_UNIT * spread.median())
 
 
 def _heads(x: Tensor, method: Method, device: str = "cpu") -> list[_HeadLearner]:
     """The method's candidates for the features `x`: the linear ones, and the others."""
     spread, centre = torch.std_mean(x, 0, correction=0)
-    return [
-        _HeadLearner(
-            [replace(o, l2=o.l2 * x.shape[1]) for o in method._objectives(grid)],
-            hidden,
-            centre,
-            _scale(spread, centre, hidden),
-            device,
-        )
-        for hidden, grid in _GRIDS.items()
-    ]
+    varies = spread > 1e-6 * centre.abs() + 1e-30
+    learners = []
+    for hidden, grid in _GRIDS.items():
+        unit, notes = spread, []
+        if hidden and _share_a_scale(spread[varies]):
+            unit = spread[varies].square().mean().sqrt()
+            notes = [f"The networks took {_WIDE} or more features of like spread on one scale."]
+        objectives = [replace(o, l2=o.l2 * x.shape[1]) for o in method._objectives(grid)]
+        scale = torch.where(varies, 1 / unit, 0)
+        learners.append(_HeadLearner(objectives, hidden, centre, scale, device, notes=notes))
+    return learners

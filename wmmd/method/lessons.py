@@ -60,16 +60,24 @@ class _Lesson:
     def weights_for(self, objective: Objective) -> Tensor:
         return self.weights if objective.weighted else torch.ones_like(self.weights)
 
+    @property
+    def awaits_guess(self) -> bool:
+        """Whether any row with no aux still has no weight."""
+        return bool((self.weights[self.rows.aux < 0] == 0).any())
+
     def with_aux_guessed(self, generator: torch.Generator) -> Self:
+        """The lesson, completed from `x` if that holds features. Otherwise the learner does it."""
+        rows = self.rows
+        if (rows.aux < 0).all():
+            raise ValueError("too few rows have an aux: a training fold has none")
+        if self.awaits_guess and rows.x.ndim == 2 and rows.x.is_floating_point():
+            return self.with_posterior(_aux_posterior(rows, generator), generator)
+        return self
+
+    def with_posterior(self, posterior: Tensor, generator: torch.Generator) -> Self:
+        """The lesson, completed from P(aux | x, y) for each row that has no aux."""
         rows = self.rows
         known = rows.aux >= 0
-        if known.all():
-            return self
-        if not known.any():
-            raise ValueError("too few rows have an aux: a training fold has none")
-        if rows.x.ndim != 2 or not rows.x.is_floating_point():
-            return self[known]
-        posterior = _aux_posterior(rows, generator)
         by_cell = self.weights.new_zeros(rows.classes, rows.groups)
         by_cell[rows.y[known], rows.aux[known]] = self.weights[known]
         by_group = self.offsets.new_zeros(rows.groups, rows.classes)

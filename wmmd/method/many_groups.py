@@ -11,9 +11,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import torch
+from scipy import stats
 from torch import Tensor
 
 from .metrics import _surplus, shift_curve, usual_groups
+from .selection import LEVEL
 from .shuffles import _Pieces
 from .weights import SMALL_CELL, Rows
 
@@ -54,15 +56,28 @@ def _curve_by_side(
 _FEWEST_FOR_WORST = 20  # one mistake then moves an accuracy by five points at most
 
 
+def _accuracies(predicted: Tensor, rows: Rows, unit: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each cell's accuracy, and its units."""
+    accuracy = rows[predicted == rows.y].counts.double() / rows.counts
+    return accuracy, _Pieces.of(rows, unit).labels.counts
+
+
 def _worst_cell(predicted: Tensor, rows: Rows, unit: Tensor | None) -> tuple[float, int, int, int]:
     """The lowest accuracy, with its class, group and units. Group `rows.groups` is the pool."""
     fewest = _FEWEST_FOR_WORST if rows.groups > 2 else 1
-    small = _Pieces.of(rows, unit).labels.counts < fewest
-    aux = torch.where(small[rows.y, rows.aux], rows.groups, rows.aux)
-    pooled = replace(rows, aux=aux, groups=rows.groups + 1)
-    units = _Pieces.of(pooled, unit).labels.counts
-    accuracy = pooled[predicted == rows.y].counts.double() / pooled.counts
-    accuracy[units < fewest] = torch.inf
-    label, group = divmod(int(accuracy.argmin()), pooled.groups)
-    lowest = float(accuracy[label, group].nan_to_num(posinf=np.nan))
-    return lowest, label, group, int(units[label, group])
+    pool = rows.groups
+    kept = (rows.aux >= 0) | ~rows.counts.any(1)[rows.y]  # a class may have no aux at all
+    predicted, rows, unit = predicted[kept], rows[kept], None if unit is None else unit[kept]
+    rows = replace(rows, aux=rows.aux.where(rows.aux >= 0, pool), groups=pool + 1)
+    accuracy, units = _accuracies(predicted, rows, unit)
+    pooled = replace(rows, aux=rows.aux.where(units[rows.y, rows.aux] >= fewest, pool))
+    accuracy[:, pool], units[:, pool] = (v[:, pool] for v in _accuracies(predicted, pooled, unit))
+
+    competes = units >= fewest
+    competes[:, pool] |= ~competes.any(1) & (units[:, pool] > 0)
+    small = ~competes & (units > 0)
+    right, size = (accuracy * units)[small], units[small]
+    at_most = stats.beta.isf(LEVEL / max(1, len(size)), right + 1, size - right)
+    competes[small] = torch.from_numpy(at_most) < accuracy[competes].min()
+    label, group = divmod(int(accuracy.where(competes, torch.inf).argmin()), pool + 1)
+    return float(accuracy[label, group]), label, group, int(units[label, group])

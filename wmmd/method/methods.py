@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .correction import Readout, worst_cell_offsets
+from .correction import Readout, _affordable_offsets
 from .judge import invariant_rule, judge
 from .lessons import _Lesson
 from .loss import Objective, _Offset
@@ -191,8 +191,8 @@ def _choose(
     rows: Rows,
     unit: Tensor | None,
     seed: int,
-) -> tuple[Selection, Readout, Tensor]:
-    """The winner, its readout, and the class shares that this is calibrated for."""
+) -> tuple[Selection, Readout, Tensor, int | None]:
+    """The winner, its readout, the class shares for that, and any class too hard to serve."""
     weights = rows.even_weights if method.weighted else torch.ones(len(rows), dtype=torch.float64)
     rule = two_step_rule if method.paper_rule == "two-step" else standard_rule
     offsets: Tensor | float = 0.0
@@ -208,8 +208,9 @@ def _choose(
 
     readout = readouts[selection.winner]
     prior = rows.y.bincount(weights, rows.classes)
+    hard_class = None
     if method.weighted:
-        threshold = worst_cell_offsets(readout(scores[selection.winner]), rows)
+        threshold, hard_class = _affordable_offsets(readout(scores[selection.winner]), rows, prior)
         readout = Readout(readout.mix, readout.bias + threshold)
         prior = prior * threshold.exp()
-    return selection, readout, prior / prior.sum()
+    return selection, readout, prior / prior.sum(), hard_class

@@ -38,12 +38,12 @@ def _aurocs(scores: Tensor, y: Tensor, weightings: Sequence[Tensor]) -> np.ndarr
     """`auroc` under each of several weightings, from one sort of each column."""
     if not scores.isfinite().all():
         return np.full(len(weightings), np.nan)
-    classes = [1] if scores.shape[1] == 2 else range(scores.shape[1])
+    classes = [1] if scores.shape[1] == 2 else y.unique().tolist() or [0]
     return np.mean([_one_against_rest(scores[:, c], y == c, weightings) for c in classes], 0)
 
 # %% ../../nbs/2_method/03_metrics.ipynb #814e58ac
 def auroc(scores: Tensor, y: Tensor, weights: Tensor | None = None) -> float:
-    """Weighted AUROC, or with more than two classes the mean of each against the rest."""
+    """Weighted AUROC, or with more than two classes the mean over those present of each against the rest."""
     return float(_aurocs(scores, y, [torch.ones(len(y)) if weights is None else weights])[0])
 
 # %% ../../nbs/2_method/03_metrics.ipynb #a6db7984

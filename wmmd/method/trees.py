@@ -24,14 +24,23 @@ _AUX_SIZE = (16, 80)  # the aux is the easy thing to learn, or it would be no sh
 _LARGE = 50_000  # rows: from here only the largest size is tried, and columns get fewer bins
 _BINS = 255  # of each column: LightGBM's default
 _FEWER_BINS = 63  # for speed, on a large table
+_LEARNING_RATE = 0.08
 _BOOSTING = {
-    "learning_rate": 0.08,
     "lambda_l2": 5,  # keeps a leaf of a few heavy rows from going far
     "feature_fraction": 0.5,
     "deterministic": True,
     "force_col_wise": True,  # otherwise LightGBM picks a layout by timing both
     "verbose": -1,
 }
+
+# %% ../../nbs/2_method/24_trees.ipynb #11573ac8
+_UNHURRIED = 40  # classes
+_MAX_HASTE = 4  # longer steps than this overshoot
+
+
+def _haste(classes: int) -> float:
+    """The factor by which the rounds are cut, and the learning rate raised."""
+    return min(max(1, classes / _UNHURRIED), _MAX_HASTE)
 
 # %% ../../nbs/2_method/24_trees.ipynb #3ad8f210
 def _boosted(
@@ -45,7 +54,9 @@ def _boosted(
     """Trees that add to the logits `start`, shaped (n, classes)."""
     leaves, rounds = size
     classes = start.shape[1]
+    haste = _haste(classes)
     settings = _BOOSTING | {
+        "learning_rate": _LEARNING_RATE * haste,
         "objective": "binary" if classes == 2 else "multiclass",
         "num_class": 1 if classes == 2 else classes,
         "num_leaves": leaves,
@@ -61,7 +72,7 @@ def _boosted(
         weight=(weights / weights.mean()).numpy(),
         init_score=(start[:, 1] - start[:, 0] if classes == 2 else start).numpy(),
     )
-    return lightgbm.train(settings, data, rounds)
+    return lightgbm.train(settings, data, round(rounds / haste))
 
 
 def _logits(booster: lightgbm.Booster, x: Tensor) -> Tensor:
@@ -119,6 +130,12 @@ class _TreeLearner:
         sizes = _SIZES[-1:] if rows > _LARGE else _SIZES
         self.objectives: Sequence[Objective] = [o for o in balancings for _ in sizes]
         self.sizes = [size for _ in balancings for size in sizes]
+        self.notes: list[str] = []
+        if rows > _LARGE:
+            self.notes.append(
+                f"With over {_LARGE:,} rows, only the largest size of trees was tried, and a fold"
+                f" of that many rows had {_FEWER_BINS} bins a column."
+            )
 
     def settings(self) -> dict[str, Any]:
         leaves, rounds = zip(*self.sizes, strict=True)
@@ -130,6 +147,14 @@ class _TreeLearner:
         stays = torch.rand(len(chance), generator=generator) < chance
         lesson, chance = lesson[stays], chance[stays]
         rows = lesson.rows
+        if not stays.all():
+            self.notes.append(
+                f"The trees learnt from a sample of at most about {_MOST_ROWS:,} rows."
+            )
+        if _haste(max(rows.classes, lesson.groups)) > 1:
+            self.notes.append(
+                f"For over {_UNHURRIED} classes or groups, the trees took fewer and longer steps."
+            )
         label = []
         aux = []
         for objective, size in zip(self.objectives, self.sizes, strict=True):

@@ -16,7 +16,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from ..app.findings import _TOLERANCE, _findings
+from ..app.findings import _TOLERANCE, _Findings, _findings
 from ..method.invariance import permutation_test
 from ..method.selection import LEVEL
 from ..method.weights import Rows, seeded
@@ -66,6 +66,12 @@ class _Design:
         return rows, torch.tensor(patient) if self.visits > 1 else None
 
 # %% ../../nbs/6_paper/12_size_and_power.ipynb #09b5763b
+def _judged(rows: Rows, unit: Tensor | None, seed: int) -> _Findings:
+    """The findings, with error rates at the threshold halfway between the classes."""
+    predicted = rows.x[:, 0] > 1 if rows.classes == 2 else rows.x.argmax(1)
+    return _findings(rows, unit, _TOLERANCE, seed, predicted == rows.y)
+
+
 _LABELS = (2, False), (2, True), (10, False)  # classes, and whether the last is rare
 _TWISTS = "labels change", "patients move", "one visit at the smallest site"
 _DESIGNS = [
@@ -86,8 +92,8 @@ def _verdicts(designs: Sequence[_Design] = _DESIGNS, runs: int = 100) -> pd.Data
     for number, design in enumerate(designs):
         rng = np.random.default_rng(number)
         record = asdict(design) | {"runs": runs}
-        clean = [_findings(*design.draw(0, rng), _TOLERANCE, run) for run in range(runs)]
-        leaky = [_findings(*design.draw(1, rng), _TOLERANCE, run) for run in range(runs // 2)]
+        clean = [_judged(*design.draw(0, rng), run) for run in range(runs)]
+        leaky = [_judged(*design.draw(1, rng), run) for run in range(runs // 2)]
         record["test_rejects"] = np.mean(
             [f.test is not None and f.test.pvalue <= LEVEL for f in clean]
         )
@@ -123,7 +129,7 @@ def _power(runs: int = 400) -> pd.DataFrame:
     records = []
     for (size, shift, spread), run in product([*shifted, wider, large_and_clean], range(runs)):
         rows = _two_sites(size, shift, spread, rng)
-        found = _findings(rows, None, _TOLERANCE, run)
+        found = _judged(rows, None, run)
         assert found.test is not None
         record = {"rows_a_cell": size, "shift": shift, "spread": spread}
         record |= {verdict: found.verdict == verdict for verdict in ("leaks", "clear")}

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "device files together progress spellings _files jobs kernel _search method _audit data _featurisers datasets app paper cli".split()  # noqa: SIM905
+LAYERS = ["device", "files", "together", "progress", "spellings", "_files", "jobs", "kernel"]
+LAYERS += ["_search", "method", "_audit", "data", "_featurisers", "datasets", "app", "paper", "cli"]
 
 
 def test_imports_run_one_way():

@@ -261,7 +261,8 @@ def _add_inputs(parser: _Parser) -> None:
         action="append",
         default=[],
         metavar="COL",
-        help="use a column that looks like an identifier, or has stray words among its numbers; and keep its AA apart from Aa",
+        help="use a column that looks like an identifier, or has stray words among its numbers;"
+        " and keep its AA apart from Aa",
     )
     parser.add_argument(
         "--positive", action=_Once, metavar="CLASS", help="predict this class against all the rest"

@@ -17,20 +17,26 @@ import numpy as np
 import pandas as pd
 
 # %% ../nbs/plumbing/06_spellings.ipynb #d676a960
+def _tidy(text: object) -> str:
+    """The text without what the eye can't see, such as a doubled space."""
+    visible = unicodedata.normalize("NFKC", str(text)).replace("\u200b", "").replace("\ufeff", "")
+    return " ".join(visible.split())
+
+
 def fold(text: object) -> str:
     """The form in which two spellings of one name are equal."""
-    visible = unicodedata.normalize("NFKC", str(text)).replace("\u200b", "").replace("\ufeff", "")
-    return " ".join(visible.casefold().split())
+    return _tidy(text).casefold()
 
 # %% ../nbs/plumbing/06_spellings.ipynb #d8be4f66
 _TRUTH = {"true": "1", "false": "0"}
 _NUMERAL = re.compile(r"\+?(-?\d+)(?:(\.\d*[1-9])0*|\.0*|,00?)?")
+_ESCAPE = re.compile(r"^'+(?=[=+\-@])")  # what keeps +ve from being a spreadsheet's formula
 _MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[ t]00:00:00(?:\.0+)?")
 
 
 def _spelling(value: Any) -> str:
     """One form for all the spellings of a value."""
-    text = fold(value)
+    text = _ESCAPE.sub("", fold(value))
     if found := _NUMERAL.fullmatch(text) or _MIDNIGHT.fullmatch(text):
         return "".join(found.groups(""))
     return _TRUTH.get(text, text)
@@ -52,7 +58,7 @@ class _Lookup:
     """The place of a value among `known`, by each of `keys` in turn, or -1."""
 
     def __init__(
-        self, known: Iterable, keys: Sequence[Callable] = (str, fold, _spelling, _roughly)
+        self, known: Iterable, keys: Sequence[Callable] = (str, _tidy, fold, _spelling, _roughly)
     ) -> None:
         self.known = list(known)
         self.keys = keys

@@ -23,6 +23,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
+from .._files.frames import as_pandas
 from ..data.featurisers import _plain
 from ..data.folders import _folder_table
 from ..data.mismatches import _bulleted, _Mismatch
@@ -30,7 +31,7 @@ from ..data.values import labels
 from ..method.groups import _binned, _unit_codes, _warn_of_indexes
 from ..method.methods import METHODS, Method
 from ..method.weights import Rows, check_counts, labelled
-from ..spellings import _spelt_alike, fold
+from ..spellings import _Lookup, _spelt_alike
 
 # %% ../../nbs/5_app/03_arguments.ipynb #8671020e
 class _Part(NamedTuple):
@@ -47,9 +48,12 @@ class _Part(NamedTuple):
     def at(self, index: np.ndarray) -> "_Part":
         return _Part(*(None if v is None else _safe_indexing(_plain(v), index) for v in self))
 
+    def with_pandas_labels(self) -> "_Part":
+        return _Part(self.X, as_pandas(self.y), as_pandas(self.aux))
+
 # %% ../../nbs/5_app/03_arguments.ipynb #c8bb27c6
 def _is_mask(validation: Any) -> bool:
-    entries = validation if hasattr(validation, "dtype") else []
+    entries = as_pandas(validation) if hasattr(validation, "dtype") else []
     if isinstance(validation, list) and all(isinstance(v, bool | np.bool_) for v in validation):
         entries = validation
     return np.asarray(_plain(entries)).dtype == bool
@@ -65,7 +69,7 @@ def _split(whole: _Part, validation: Any, units: Any) -> tuple[list[_Part], Any]
         raise ValueError("validation must mark some rows, and not all")
     places = np.flatnonzero(~mask), np.flatnonzero(mask)
     units = None if units is None else _safe_indexing(_plain(units), np.concatenate(places))
-    return [whole.at(index) for index in places], units
+    return [whole.with_pandas_labels().at(index) for index in places], as_pandas(units)
 
 # %% ../../nbs/5_app/03_arguments.ipynb #b51a2da7
 def _parts(X: Any, y: Any, aux: Any, validation: Any, units: Any) -> tuple[list[_Part], Any]:
@@ -87,7 +91,7 @@ def _parts(X: Any, y: Any, aux: Any, validation: Any, units: Any) -> tuple[list[
         parts.append(_Part(*validation))
     for part in parts:
         _warn_of_indexes(**part._asdict(), units=units if len(parts) == 1 else None)
-    return parts, units
+    return [part.with_pandas_labels() for part in parts], as_pandas(units)
 
 # %% ../../nbs/5_app/03_arguments.ipynb #59f5004c
 _OTHER_SCALE = 0.5  # with more than this share of a column out of place, it was not transformed
@@ -95,7 +99,7 @@ _OTHER_SCALE = 0.5  # with more than this share of a column out of place, it was
 
 def _validation_cautions(found: Sequence[_Mismatch], given_apart: bool) -> list[str]:
     """What to say of validation rows that differ from the training rows as `found`."""
-    severe = _bulleted([mismatch.said for mismatch in found if mismatch.is_fatal])
+    severe = _bulleted([m.said for m in found if m.is_fatal or m.excess > _OTHER_SCALE])
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
     if given_apart and any(isinstance(c, Pipeline) and len(c) > 1 for c in callers):
         said = (
@@ -117,6 +121,8 @@ def _joined(parts: list[Any]) -> pd.DataFrame:
     if len({frame.shape[1] for frame in frames}) > 1:
         raise ValueError("the validation aux has another number of columns than aux")
     names = frames[0].columns
+    if names.is_unique:  # the same names in another order are matched by name
+        frames = [frame[names] if set(frame) == set(names) else frame for frame in frames]
     return pd.concat([frame.set_axis(names, axis=1) for frame in frames], ignore_index=True)
 
 # %% ../../nbs/5_app/03_arguments.ipynb #2504e96c
@@ -183,10 +189,13 @@ def _class_shares(prior: Any, training: _Training) -> Tensor:
     if isinstance(prior, str):
         named = {"train": training.rows.y.bincount().numpy(), "uniform": np.ones(len(classes))}
         given = named.get(prior, [])
-    elif isinstance(prior, Mapping):
-        by_name = {fold(name): share for name, share in prior.items()}
-        found = [prior.get(name, by_name.get(fold(name), 0)) for name in classes]
-        given = found if len(prior) == len(classes) else []
+    elif isinstance(prior, Mapping | pd.Series):
+        names, values = list(prior.keys()), [share for _, share in prior.items()]
+        places = list(map(_Lookup(names), classes))
+        if sorted(places) == list(range(len(names))):
+            given = [values[place] for place in places]
+        elif isinstance(prior, Mapping) or names != list(range(len(names))):
+            given = []
     shares = torch.tensor(np.asarray(given, float))
     if shares.shape != (len(classes),) or not ((shares > 0) & shares.isfinite()).all():
         raise ValueError(

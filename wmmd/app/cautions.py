@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ..data.columns import Column, _Cells
+from ..data.columns import MAX_CATEGORIES, Column, _Cells
+from ..data.encoders import _TEXT_FAULTS, _Texts
 from ..data.featurisers import _Array, _Featuriser, _Sheet, _Table
 from ..data.mismatches import _bulleted
 from ..spellings import fold
@@ -101,6 +102,32 @@ def _identifiers(columns: Sequence[Column], sheet: _Sheet) -> list[str]:
         if _is_identifier(column.name, cells)
     ][:_MOST_WARNED]
 
+# %% ../../nbs/5_app/04_cautions.ipynb #94f4f35c
+def _case_twins(columns: Sequence[Column]) -> list[str]:
+    lines = []
+    for column in columns:
+        first: dict[str, str] = {}
+        pairs = [(first.setdefault(fold(name), name), name) for name in column.categories or []]
+        lines += [f"column {column.name!r}: {a!r} and {b!r}" for a, b in pairs if a != b][:1]
+    said = "Some categories differ only in case, and are kept apart. If they are one, spell them alike:"
+    return [said + _bulleted(lines)] if lines else []
+
+
+def _reading_notes(featuriser: _Featuriser) -> list[str]:
+    lines = []
+    for column in featuriser.columns if isinstance(featuriser, _Table) else []:
+        if column.rare:
+            lines.append(
+                f"column {column.name!r}: only its {MAX_CATEGORIES} commonest categories have a"
+                " feature. To use the rest, encode it yourself"
+            )
+        if column.words:
+            words = round(column.words * column.rows)
+            lines.append(
+                f"column {column.name!r}: {words:,} words among its numbers count as empty"
+            )
+    return [f"Not all of the table was used:{_bulleted(lines)}"] if lines else []
+
 # %% ../../nbs/5_app/04_cautions.ipynb #b3b189b2
 def _cautions(featuriser: _Featuriser, inputs: list, y: Tensor) -> list[str]:
     """What the model should note of its inputs. Identifiers are only warned of."""
@@ -109,8 +136,11 @@ def _cautions(featuriser: _Featuriser, inputs: list, y: Tensor) -> list[str]:
     elif isinstance(featuriser, _Table):
         for said in _identifiers(featuriser.columns, inputs[0]):
             warnings.warn(said, stacklevel=4)
+    elif isinstance(featuriser, _Texts) and (counts := featuriser.counts):
+        faults = [(counts[fault], what) for fault, what in _TEXT_FAULTS.items() if counts[fault]]
+        return [f"{count:,} of {counts['all']:,} training texts {what}." for count, what in faults]
     else:
         return []
     training = inputs[0]
     copies = _label_copies(featuriser.columns, training, y[: len(training)].numpy())
-    return _far_values(featuriser.columns, inputs) + copies
+    return _far_values(featuriser.columns, inputs) + copies + _case_twins(featuriser.columns)

@@ -21,6 +21,8 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
+from .._featurisers.unread import harmful_mismatches
+from .._files.frames import as_pandas
 from wmmd.app.arguments import (
     _class_shares,
     _is_mask,
@@ -29,13 +31,13 @@ from wmmd.app.arguments import (
     _Training,
     _validation_cautions,
 )
-from .cautions import _cautions
+from .cautions import _cautions, _reading_notes
 from .finetune import _Tuned
 from .settings import _checked_method, _featuriser_for, _learners_for, _Settings
 from .store import _Predictor, read_model, write_model
 from ..data.columns import Column
 from ..data.encoders import _Encoder, _stored_encoder
-from ..data.featurisers import _Array, _Table
+from ..data.featurisers import _Array, _AsGiven, _Table
 from ..data.mismatches import _hold_to_training
 from ..device import _using
 from ..files import DamagedFile
@@ -44,7 +46,7 @@ from ..method.weights import seeded
 
 # %% ../../nbs/5_app/01_estimator.ipynb #977df47e
 def _read(model: _Settings, X: Any, reset: bool = False) -> Any:
-    return model.featuriser_.read(X, partial(validate_data, model, reset=reset))
+    return model.featuriser_.read(as_pandas(X), partial(validate_data, model, reset=reset))
 
 
 def _meet(model: _Settings, parts: list[_Part], given_apart: bool) -> tuple[list, list[str]]:
@@ -110,17 +112,25 @@ def _fit(model: _Settings, given: _Part, validation: Any, units: Any, bins: int 
             stacklevel=3,
         )
     model.classes_ = training.classes
-    model.notes_ = found.notes + cautions + notes
+    model.notes_ = found.notes + _reading_notes(model.featuriser_) + cautions + notes
     _keep(model, found, found.prior if prior is None else prior)
 
 # %% ../../nbs/5_app/01_estimator.ipynb #2d01c9c9
 def _answers(model: _Settings, X: Any, allow_mismatch: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each row's class, and its probabilities."""
     check_is_fitted(model)
+    featuriser = model.featuriser_
+
+    def score(inputs: Any) -> Tensor:
+        return model._predictor(featuriser(inputs))
+
     with _using(model.device):
         inputs = _read(model, X)
-        _hold_to_training(model.featuriser_.mismatches(inputs), allow_mismatch)
-        logits = model._predictor(model.featuriser_(inputs))
+        if isinstance(featuriser, _AsGiven) and isinstance(inputs, pd.DataFrame):
+            _hold_to_training(harmful_mismatches(featuriser, inputs, score), allow_mismatch)
+        else:
+            _hold_to_training(featuriser.mismatches(inputs), allow_mismatch)
+        logits = score(inputs)
     probabilities = (logits + model._predictor.prior_shift).softmax(1)
     return model.classes_[logits.argmax(1).numpy()], probabilities.numpy()
 

@@ -25,7 +25,7 @@ from ..data.tables import _columns_named, find_column
 from ..data.values import _measurement, decimal_mark, labels, numbers, splits
 from ..method.groups import _MOST_LEVELS, _binned, _is_measurement, _uncut
 from ..method.weights import Rows, check_counts, deal, encode, labelled, seeded
-from ..spellings import _Lookup
+from ..spellings import _Lookup, _tidy, fold
 
 # %% ../../nbs/5_app/15_inputs.ipynb #f1d48988
 def _aux_numbers(table: pd.DataFrame, name: str, decimal: str | None) -> pd.Series | None:
@@ -227,6 +227,21 @@ _FIRST_LOOK = 1000  # rows; nearly every column varies within them, and is spare
 def _is_constant(values: np.ndarray) -> bool:
     return len(pd.unique(values[:_FIRST_LOOK])) == 1 and len(pd.unique(values)) == 1
 
+# %% ../../nbs/5_app/15_inputs.ipynb #51fab858
+def _in_one_case(text: pd.Series) -> tuple[pd.Series, list[str]]:
+    """The column with each value in its commonest case, and a note if that changed any."""
+    first: dict[str, str] = {}
+    read_as = {name: first.setdefault(fold(name), name) for name in text.value_counts().index}
+    changed = [(name, read) for name, read in read_as.items() if _tidy(name) != _tidy(read)]
+    if not changed:
+        return text, []
+    note = (
+        f"In column {text.name!r}, {changed[0][0]!r} is read as {changed[0][1]!r}. To keep values"
+        f" that differ in case apart, give --keep {shlex.quote(str(text.name))}."
+    )
+    warnings.warn(note, stacklevel=2)
+    return text.map(read_as).astype(text.dtype), [note]
+
 # %% ../../nbs/5_app/15_inputs.ipynb #d68e6066
 def feature_frame(
     table: pd.DataFrame, leave_out: Sequence[str], decimal: str | None, keep: Sequence[str] = ()
@@ -237,6 +252,7 @@ def feature_frame(
         raise ValueError(f"column {min(both)!r} is given two roles")
     decimal = decimal or decimal_mark(table)
     used = {}
+    merged: list[str] = []
     numeric, categorical, constant, identifiers = ([] for _ in range(4))  # type: ignore[var-annotated]
     for name, text in table.items():
         if name in taken:
@@ -248,6 +264,9 @@ def feature_frame(
         elif name not in kept and _is_identifier(name, cells):
             identifiers.append(name)
         else:
+            if values is None and name not in kept:
+                text, said = _in_one_case(text)
+                merged += said
             used[name] = text.array if values is None else values
             (categorical if values is None else numeric).append(name)
     if not used:
@@ -262,4 +281,4 @@ def feature_frame(
         "Left out as identifiers or free text, unless named with --keep": identifiers,
     }
     notes = [f"{kind}: {_listed(names, _MOST_NAMED)}." for kind, names in kinds.items() if names]
-    return pd.DataFrame(used, table.index, copy=False), notes
+    return pd.DataFrame(used, table.index, copy=False), notes + merged

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, is_regressor
 
+from .._files.frames import as_pandas, frame_library
 from .arguments import _Part, _Training
 from .finetune import SCHEDULE, _EncoderLearner, _Tuning, candidates_for
 from ..data.encoders import _Encoder, _encoder_for
@@ -58,10 +59,10 @@ class _Settings(BaseEstimator):
         image_size : the side that images are resized to; by default the encoder's own.
         strength : from 0, as accurate as can be where the shortcut holds, to 1, invariant.
         class_prior : the class shares for which `predict_proba` is calibrated: "train", "uniform", or
-            a list or dict of shares. By default they are those under which the most probable class is
-            the prediction. `predict` serves the worst group, whatever is given here.
-        allow_mismatch : whether to predict, with a warning, from a column that is mostly unlike
-            anything in training. By default that is refused.
+            a list, dict or series of shares. By default they are those under which the most probable
+            class is the prediction. `predict` serves the worst group, whatever is given here.
+        allow_mismatch : whether to predict, with a warning, from a column that can't be understood
+            as in training, such as recoded categories. By default that is refused.
         device : where networks run, such as "cpu" or "cuda:1". By default, the GPU if there is one.
         verbose : whether to show progress bars.
         """
@@ -111,20 +112,23 @@ def _is_raw(X: Any) -> bool:
     return isinstance(first, str | PathLike) or hasattr(first, "getbands")
 
 
-def _for_own_estimator(estimator: Any, X: pd.DataFrame, y: np.ndarray) -> _Featuriser:
+def _for_own_estimator(
+    estimator: Any, X: pd.DataFrame, y: np.ndarray, library: str | None
+) -> _Featuriser:
+    as_given = _AsGiven(names=tuple(X) if X.columns.is_unique else (), library=library)
     all_numbers = X.select_dtypes("number").shape == X.shape and X.notna().all(axis=None)
     if all_numbers or len(y) != len(X) or pd.isna(y).any():  # bad labels are reported later
-        return _AsGiven()
+        return as_given
     tried = _tried_rows(X, y)
+    if _refusal(estimator, as_given(X.iloc[tried]), y[tried]) is None:
+        return as_given
     table = _Table.learn(X)
-    if _refusal(estimator, X.iloc[tried], y[tried]) is None:
-        return _AsGiven()
     refuses_ours = _refusal(estimator, table(table.read(X.iloc[tried])).numpy(), y[tried])
-    return _AsGiven() if refuses_ours else table
+    return as_given if refuses_ours else table
 
 # %% ../../nbs/5_app/02_settings.ipynb #e76a3e6b
 def _featuriser_for(model: _Settings, part: _Part) -> _Featuriser:
-    X = part.X
+    X = as_pandas(part.X)
     if model.encoder is not None:
         return _encoder_for(model.encoder, X, model.image_size, model.verbose)
     if isinstance(X, str | PathLike) or (model.estimator is None and _is_raw(X)):
@@ -133,7 +137,7 @@ def _featuriser_for(model: _Settings, part: _Part) -> _Featuriser:
         return _Array() if model.estimator is None else _AsGiven()
     if model.estimator is None:
         return _Table.learn(X)
-    return _for_own_estimator(model.estimator, X, np.ravel(_plain(part.y)))
+    return _for_own_estimator(model.estimator, X, np.ravel(_plain(part.y)), frame_library(part.X))
 
 # %% ../../nbs/5_app/02_settings.ipynb #5235ef70
 _MOST_TREE_COLUMNS = 1000  # of a data frame; an array from `_WIDE` up is taken for an encoder's

@@ -18,7 +18,7 @@ from torch import Tensor
 from .far_values import _capped, _usual_range
 from .numerals import _Decimal, _Numerals, _plain_numbers, _text
 from .tables import _finder
-from ..spellings import _GAPS, _Lookup, _spelling, fold
+from ..spellings import _GAPS, _Lookup, _spelling, _tidy, fold
 
 # %% ../../nbs/4_data/12_columns.ipynb #72a38ffb
 @dataclass(frozen=True)
@@ -48,7 +48,9 @@ class _Cells:
     @classmethod
     def joined(cls, parts: Sequence["_Cells"]) -> "_Cells":
         if parts[0].names is None:
-            return cls(np.concatenate([part.values for part in parts]))
+            words = [part.words for part in parts if part.words is not None]
+            values = np.concatenate([part.values for part in parts])
+            return cls(values, words=pd.concat(words) if words else None)
         names: list[str] = []
         places = []
         for part in parts:
@@ -58,6 +60,19 @@ class _Cells:
 
 # %% ../../nbs/4_data/12_columns.ipynb #b0a41bc8
 _MOST_LEVELS = 10  # enough for a scale of 1 to 10
+
+
+_USUAL_TAIL = 0.5
+_TAIL_PSEUDO_COUNT = 3  # values of tail index 1, so that few values never suggest a light tail
+
+
+def _tail_index(distances: np.ndarray) -> float:
+    """Hill's estimate, from the values' distances to their median."""
+    distances = distances[distances > 0]
+    outer = len(distances) // 10
+    top = np.sort(distances)[-outer - 1 :]
+    logs = np.log(top[1:] / top[:1]).sum()
+    return float(logs + _TAIL_PSEUDO_COUNT) / (outer + _TAIL_PSEUDO_COUNT)
 
 
 def _about_numbers(values: np.ndarray) -> dict:
@@ -77,6 +92,7 @@ def _about_numbers(values: np.ndarray) -> dict:
         "median": middle / 2,
         "low": low,
         "high": high,
+        "tail": _tail_index(abs(finite[first:last].astype(float) - middle / 2)),
         "far_below": int(first) / len(values),
         "far_above": int(len(finite) - last) / len(values),
     }
@@ -87,19 +103,21 @@ _MOST_REMEMBERED = 1000  # so that it can't swell the saved model
 
 
 def _about_categories(cells: _Cells) -> dict:
-    names = [fold(name) if fold(name) not in _GAPS else "" for name in cells.names or []]
+    names = [_tidy(name) if fold(name) not in _GAPS else "" for name in cells.names or []]
     rows = np.bincount(cells.values, minlength=len(names)).tolist()
     spelt: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for k in sorted(range(len(names)), key=lambda k: (-rows[k], names[k])):
         if rows[k]:
-            counts[spelt.setdefault(_spelling(names[k]), names[k])] += rows[k]
-    ranked = sorted(counts, key=lambda name: (-counts[name], name))[:_MOST_REMEMBERED]
+            value = _spelling(names[k])
+            key = names[k] if value == fold(names[k]) else value
+            counts[spelt.setdefault(key, names[k])] += rows[k]
+    ranked = sorted(counts, key=lambda name: (-counts[name], fold(name), name))[:_MOST_REMEMBERED]
     familiar = sum(counts[name] for name in ranked if counts[name] > 1)
     return {
         "kind": "category",
-        "categories": sorted(ranked[:MAX_CATEGORIES]),
-        "rare": sorted(ranked[MAX_CATEGORIES:]),
+        "categories": sorted(ranked[:MAX_CATEGORIES], key=fold),
+        "rare": sorted(ranked[MAX_CATEGORIES:], key=fold),
         "gaps": counts[""] / max(1, len(cells.values)),
         "new": 1 - familiar / max(1, len(cells.values)),
     }
@@ -121,6 +139,9 @@ class Column:
     far_above: float = 0.0
     rare: list[str] = field(default_factory=list)  # categories with no feature
     new: float | None = None  # the share of new rows that may be expected to be in neither list
+    words: float = 0.0  # the share of rows that had words for numbers
+    tail: float = _USUAL_TAIL
+    rows: int = 1000  # of which these are shares; formats 1 and 2 did not say
 
     @classmethod
     def learn(cls, name: str, cells: pd.Series) -> "Column":
@@ -130,7 +151,8 @@ class Column:
     @classmethod
     def _of(cls, name: str, cells: _Cells) -> "Column":
         about = _about_numbers(cells.values) if cells.names is None else _about_categories(cells)
-        return cls(name, **about)
+        words = 0 if cells.words is None else len(cells.words) / len(cells.values)
+        return cls(name, **about, words=words, rows=len(cells.values))
 
     @property
     def width(self) -> int:

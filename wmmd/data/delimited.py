@@ -77,6 +77,8 @@ def _columns(rows: Iterable[list[str]], path: Path, first: int = 1) -> list[pa.A
             entries += row if len(row) == width else [*row, *[""] * width][:width]
         by_column = np.arange(len(entries)).reshape(-1, width).T.ravel()
         trimmed = pc.utf8_trim_whitespace(pa.array(entries, pa.large_string()).take(by_column))
+        if pc.any(pc.starts_with(trimmed, "'")).as_py():  # undo what `write_table` adds
+            trimmed = pc.replace_substring_regex(trimmed, r"^'('*[=+\-@\t\r])", r"\1")
         for k, column in enumerate(pieces):
             column.append(trimmed.slice(k * len(block), len(block)))
         first += len(block)

@@ -22,15 +22,17 @@ from PIL import Image
 from torch import Tensor, nn
 
 from .backbones import Backbone, _is_for_images, _own_backbone, load_backbone, to_pixels
+from .columns import Column
 from .depth import _off_scale, _Scale, _scale_of
 from .features import default_cache, image_features
-from .featurisers import _Array, _plain, _State
+from .featurisers import _Array, _matched, _plain, _State
 from .folders import _folder_table
 from .images import _as_seen, _extents, _Reading, read_image, survey
-from .mismatches import _Mismatch
+from .mismatches import _FALSE_ALARMS, _counted, _exceeds, _Mismatch
 from .sentences import SentenceEncoder, _as_published, _fingerprint, _TextEncoder
 from .tables import find_column
 from ..device import best_device
+from ..spellings import fold
 
 # %% ../../nbs/4_data/21_encoders.ipynb #c563ebae
 @dataclass
@@ -42,6 +44,7 @@ class _Network:
     fingerprint: str | None = None  # of the published weights
     weights: dict[str, Tensor] = field(default_factory=dict, repr=False)  # in their place
     progress: bool = False
+    columns: list[str] | None = None  # of a frame of numbers
 
     def tuned(self, network: nn.Module) -> Self:
         return replace(self, weights={k: v.cpu() for k, v in network.state_dict().items()})
@@ -79,6 +82,13 @@ def _is_matrix(X: Any) -> bool:
     return getattr(X, "ndim", 0) == 2 and _plain(X).dtype.kind in "fiu"
 
 
+def _matrix(X: Any, names: list[str] | None) -> np.ndarray:
+    if not (isinstance(X, pd.DataFrame) and names):
+        return np.asarray(_plain(X))
+    named = not all(name.isdigit() for name in names)
+    return np.column_stack(_matched([Column(name) for name in names], X, named))
+
+
 def _entries(X: Any, column: str | None) -> list:
     """One entry a row, from a folder, a column, or a table that has the column."""
     if isinstance(X, str | PathLike) and X != "" and Path(X).is_dir():
@@ -90,6 +100,8 @@ def _entries(X: Any, column: str | None) -> list:
         if X.shape[1] > 1 and column is None:
             raise ValueError(f"an encoder takes one column, and X has {X.shape[1]}")
         X = X.iloc[:, 0] if X.shape[1] == 1 else X[find_column(X, str(column))]
+        if column is not None and fold(X.name) != fold(column):
+            warnings.warn(f"Column {X.name!r} is read as the model's {column!r}.", stacklevel=2)
     if len(X) == 0:
         raise ValueError("X has no rows")
     return list(X[:, 0] if isinstance(X, np.ndarray) and X.shape[1:] == (1,) else X)
@@ -116,8 +128,10 @@ class _Encoder(_Network):
 
     def read(self, X: Any, validate: Callable[..., Any]) -> Any:
         if _is_matrix(X):
-            return _Array().read(np.asarray(_plain(X)), validate)
+            return _Array().read(_matrix(X, self.columns), validate)
         entries = _entries(X, self.column)
+        if self.kind == "text":  # an empty entry of a file comes as NaN
+            entries = ["" if pd.isna(entry) is True else entry for entry in entries]
         for row, entry in enumerate(entries):
             if not isinstance(entry, self.takes):
                 raise ValueError(f"X[{row}] is {entry!r:.40}, which is no {self.kind}")
@@ -136,7 +150,7 @@ class _Encoder(_Network):
         name = self.source if isinstance(self.source, str) else None
         weights = self.weights or ({} if name else self.network.state_dict())
         source = {"kind": self.kind, "backbone": name, "column": self.column}
-        source["fingerprint"] = self.fingerprint
+        source |= {"fingerprint": self.fingerprint, "columns": self.columns}
         # Copies, since safetensors refuses weights that are tied.
         return {"source": source}, {f"encoder/{k}": v.clone() for k, v in weights.items()}
 
@@ -228,12 +242,16 @@ class _Images(_Encoder):
         return {"source": about["source"] | {"size": self.size, "scale": self.scale}}, tensors
 
 # %% ../../nbs/4_data/21_encoders.ipynb #60a42ef1
+_TEXT_FAULTS = {"empty": "are empty", "cut": "are too long for the encoder, and are cut short"}
+
+
 @dataclass
 class _Texts(_Encoder):
     """Strings, through a sentence encoder."""
 
     pooling: str = "published"  # or "mean", whatever was published
     unit_length: bool = False
+    counts: dict[str, int] | None = None  # of the training texts: "all", and each fault
 
     kind = "text"
     takes = (str,)
@@ -255,6 +273,28 @@ class _Texts(_Encoder):
         self._hold_to(encoder.fingerprint)
         return encoder
 
+    def _faults(self, texts: list[str]) -> dict[str, np.ndarray]:
+        is_cut = self._mean._is_cut if self.pooling == "mean" else self.network.is_cut
+        return {"empty": np.array([not fold(text) for text in texts]), "cut": is_cut(texts)}
+
+    def settled(self, parts: Sequence[Any]) -> Self:
+        if not (texts := [text for part in parts if isinstance(part, list) for text in part]):
+            return self
+        counts = {fault: int(rows.sum()) for fault, rows in self._faults(texts).items()}
+        settled = copy.copy(self)  # with its network
+        settled.counts = counts | {"all": len(texts)}
+        return settled
+
+    def mismatches(self, inputs: Any) -> list[_Mismatch]:
+        counts = self.counts or {"empty": 0, "cut": 0, "all": 1}
+        found = []
+        for fault, rows in (self._faults(inputs) if isinstance(inputs, list) else {}).items():
+            usual = counts[fault] / counts["all"]
+            if _exceeds(rows, usual, counts["all"], _FALSE_ALARMS / 2) if usual else rows.any():
+                said = _counted(rows, _TEXT_FAULTS[fault], pd.RangeIndex(len(rows)))
+                found.append(_Mismatch(f"texts: {said}", rows.mean() - usual))
+        return found
+
     def raw(self, inputs: Sequence) -> Tensor:
         return self.network.tokens(inputs)
 
@@ -268,7 +308,7 @@ class _Texts(_Encoder):
 
     def state(self) -> _State:
         about, tensors = super().state()
-        recipe = {"pooling": self.pooling, "unit_length": self.unit_length}
+        recipe = {"pooling": self.pooling, "unit_length": self.unit_length, "counts": self.counts}
         return {"source": about["source"] | recipe}, tensors
 
 # %% ../../nbs/4_data/21_encoders.ipynb #e2dbdc61
@@ -285,7 +325,7 @@ class _Tensors(_Encoder):
         return network
 
     def read(self, X: Any, validate: Callable[..., Any]) -> Tensor:
-        inputs = torch.tensor(np.asarray(_plain(X)))
+        inputs = torch.tensor(_matrix(X, self.columns))
         if not inputs.isfinite().all():
             raise ValueError("X has NaN or infinite values")
         return inputs.float() if inputs.is_floating_point() else inputs
@@ -309,15 +349,17 @@ def _encoder_for(source: Any, X: Any, size: int | None, progress: bool) -> _Enco
     column = X.name if isinstance(X, pd.Series) else None
     if isinstance(X, pd.DataFrame) and X.shape[1] == 1:
         column = X.columns[0]
+    columns = list(map(str, X)) if isinstance(X, pd.DataFrame) and _is_matrix(X) else None
     if not isinstance(source, nn.Module):
         source = str(source)
         is_text = not _is_for_images(source)
     elif _is_matrix(X) or (getattr(X, "ndim", 0) > 2 and not isinstance(X, Image.Image)):
-        return _Tensors(source)
+        return _Tensors(source, columns=columns)
     else:
         is_text = hasattr(source, "default_prompt_name")  # a SentenceTransformer
     shared: dict[str, Any] = {
         "column": None if column is None else str(column),
+        "columns": columns,
         "progress": progress,
     }
     encoder = _Texts(source, **shared) if is_text else _Images(source, size=size, **shared)

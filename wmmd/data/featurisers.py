@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/4_data/20_featurisers.ipynb #ef008d2a
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, Protocol, Self
@@ -19,7 +20,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from .columns import MAX_CATEGORIES, Column, _Cells, _features, _with_cap
+from .._files.frames import as_pandas, frame_library, in_library
+from .columns import _MOST_REMEMBERED, Column, _Cells, _features, _with_cap
 from .mismatches import _is_in_order, _likely_mark, _Mismatch, _mismatches
 from .numerals import _proven_marks
 from .records import _elements
@@ -118,8 +120,8 @@ def _first_reading(cells: pd.Series) -> _Cells:
     if cells.dtype != "category" and len(names) > _MOST_CODES + 1:
         is_string = pd.api.types.infer_dtype(cells) == "string"
         are_codes = is_string and all(name.isdigit() for name in names if name)
-        if not are_codes and (values := _measurement(cells, ".", lenient=True)) is not None:
-            return _Cells(values)
+        if not are_codes and _measurement(cells, ".", lenient=True) is not None:
+            return _Cells.as_numbers(cells)
     return text
 
 
@@ -236,6 +238,8 @@ def _stacked(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if len(parts) == 1:
         return first
+    if library := frame_library(first):
+        return in_library(_stacked([as_pandas(part) for part in parts]), library)
     if isinstance(first, Tensor):
         return torch.cat(list(parts))
     if isinstance(first, pd.DataFrame):
@@ -249,6 +253,18 @@ def _stacked(parts: Sequence[Any]) -> Any:
         return np.concatenate(parts)
     return [row for part in parts for row in part]
 
+# %% ../../nbs/4_data/20_featurisers.ipynb #a3cff55f
+def _in_order(frame: pd.DataFrame, names: Sequence) -> pd.DataFrame:
+    """Those of these columns that the frame has, under these names and in this order."""
+    find = _finder(frame.columns.unique())
+    theirs = {}
+    for name in names:
+        with suppress(ValueError):
+            theirs[name] = find(name)
+    # A near spelling does not take a column that has a name of its own.
+    theirs = {ours: found for ours, found in theirs.items() if found == ours or found not in names}
+    return frame[list(theirs.values())].rename(columns={v: k for k, v in theirs.items()})
+
 # %% ../../nbs/4_data/20_featurisers.ipynb #bbda23f3
 @dataclass(frozen=True)
 class _AsGiven:
@@ -256,8 +272,14 @@ class _AsGiven:
 
     watcher: _Table | _Array | None = None
     categories: dict[Any, list] = field(default_factory=dict, repr=False)
+    names: tuple = field(default=(), repr=False)  # of the training frame's columns
+    library: str | None = None  # of that frame, if it was not pandas
 
     def read(self, X: Any, validate: Callable[..., Any]) -> Any:
+        if isinstance(X, pd.DataFrame) and self.names and (named := _in_order(X, self.names)).size:
+            if named.shape[1] < len(self.names):  # the estimator may not need them all
+                return _respelt(named, self.categories)
+            X = named
         if sparse.issparse(X):
             X = X.tocsr()
         elif not isinstance(X, pd.DataFrame | pd.Series | list):
@@ -271,21 +293,24 @@ class _AsGiven:
             return replace(self, watcher=_Array().settled([X]))
         if not (isinstance(X, pd.DataFrame) and len(names := _plain_columns(X))):
             return self
-        words = {name: X[name].dropna().unique() for name in names if X[name].dtype.kind == "O"}
-        categories = {name: list(v) for name, v in words.items() if len(v) <= MAX_CATEGORIES}
+        words = {name: X[name].value_counts() for name in names if X[name].dtype.kind == "O"}
+        categories = {name: list(n.index[n > 0][:_MOST_REMEMBERED]) for name, n in words.items()}
         return replace(self, watcher=_Table.learn(X[names]), categories=categories)
 
     def mismatches(self, inputs: Any) -> list[_Mismatch]:
         if isinstance(self.watcher, _Table) and isinstance(inputs, pd.DataFrame):
-            watched = {column.name for column in self.watcher.columns}
-            names = [name for name in inputs if str(name) in watched]
-            return self.watcher.mismatches(self.watcher.read(inputs[names]))
+            given = {str(name): name for name in inputs}
+            watcher = replace(
+                self.watcher, columns=[c for c in self.watcher.columns if c.name in given]
+            )
+            watched = inputs[[given[column.name] for column in watcher.columns]]
+            return watcher.mismatches(watcher.read(watched))
         if isinstance(self.watcher, _Array) and _is_numeric_matrix(inputs):
             return self.watcher.mismatches(inputs)
         return []
 
     def __call__(self, inputs: Any) -> Any:
-        return inputs
+        return in_library(inputs, self.library)
 
     def state(self) -> _State:
         return {}, {}

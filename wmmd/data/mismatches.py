@@ -5,29 +5,41 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #8778482f
+# %% ../../nbs/4_data/13_mismatches.ipynb #ce219da6
+import calendar
+import logging
+import re
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.stats import hypergeom
 
 from .columns import MAX_CATEGORIES, Column, _Cells
-from ..spellings import _roughly
+from ..spellings import _roughly, fold
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #afad2123
-_ENOUGH_ROWS = 10  # in fewer, "most of the column" can be one odd patient
-_MORE_THAN_USUAL = 0.2  # of the rows, where some such entries are to be expected
-_SLACK = 0.02  # where few are expected, an excess of twice that share and this is news
-_STANDARD_ERRORS = 4  # so that chance alone hardly ever raises a warning
-_MOST = 0.5  # a larger share of unusable rows is fatal
+# %% ../../nbs/4_data/13_mismatches.ipynb #a5436505
+_FALSE_ALARMS = 0.05  # for a whole table that is drawn like the training rows
 
 
+def _exceeds(odd: np.ndarray, usual: float, rows: int, level: float) -> bool:
+    """Whether significantly more rows are `odd` than the `usual` share of `rows` in training."""
+    count = int(odd.sum())
+    if count <= usual * len(odd):
+        return False
+    return bool(
+        hypergeom.sf(count - 1, rows + len(odd), count + round(usual * rows), len(odd)) < level
+    )
+
+# %% ../../nbs/4_data/13_mismatches.ipynb #62f5991c
 class _Mismatch(NamedTuple):
     said: str
-    excess: float = 0.0  # the share of rows that are unusable, beyond that in training
+    excess: float = 0.0  # the share of rows that are odd, beyond that in training
     is_fatal: bool = False
+    column: str | None = None
 
 
 def _counted(rows: np.ndarray, what: str, index: pd.Index, example: object = None) -> str:
@@ -35,94 +47,124 @@ def _counted(rows: np.ndarray, what: str, index: pd.Index, example: object = Non
     return f"{rows.sum():,} of {len(rows):,} rows {what}, {shown} in row {index[rows.argmax()]}"
 
 
-def _is_news(rows: np.ndarray, usual: float) -> bool:
-    """Whether there are clearly more of these rows than the `usual` share."""
-    if usual == 0:
-        return bool(rows.any())
-    chance = _STANDARD_ERRORS * (usual * (1 - usual) / len(rows)) ** 0.5
-    notable = min(_MORE_THAN_USUAL, 2 * usual + _SLACK)
-    return bool(rows.mean() > usual + max(chance, notable))
+@dataclass(frozen=True)
+class _Check:
+    """The tests of one column, on new rows with these names."""
+
+    column: Column
+    index: pd.Index
+    level: float
+
+    def exceeds(self, odd: np.ndarray, usual: float) -> bool:
+        return _exceeds(odd, usual, self.column.rows, self.level)
+
+    def __call__(
+        self, odd: np.ndarray, usual: float, what: str, example: Any = None, is_sure: bool = False
+    ) -> list[_Mismatch]:
+        """The mismatch, if the `odd` rows are too many for chance, or if it `is_sure` anyway."""
+        if not odd.any():
+            return []
+        said = _counted(odd, what, self.index, example)
+        if is_sure or self.exceeds(odd, usual):
+            return [_Mismatch(said, max(0, odd.mean() - usual))]
+        if not usual:
+            logging.getLogger("wmmd").info("column %r: %s", self.column.name, said)
+        return []
+
+    def gaps(self, gap: np.ndarray, usual: float) -> list[_Mismatch]:
+        before = f"{usual:.0%}" if usual >= 0.01 else "hardly any" if usual else "none"
+        return self(gap, usual, f"are empty, where training had {before}")
+
+# %% ../../nbs/4_data/13_mismatches.ipynb #c63ad7de
+_MOST = 0.5
+_ENOUGH_ROWS = 10  # in fewer, "most of the column" can be two odd patients
+_MONTHS = "|".join([*calendar.month_name[1:], *calendar.month_abbr[1:]])
+_DATE = re.compile(rf"(?i)(?<!\d)(19|20)\d\d|\d\d?[-/.]\d\d?[-/.]\d\d|\b({_MONTHS})\b|\bq[1-4]\b")
 
 
-def _gaps(gap: np.ndarray, usual: float, index: pd.Index) -> list[str]:
-    before = f"{usual:.0%}" if usual >= 0.01 else "hardly any" if usual else "none"
-    what = f"are empty, where training had {before}"
-    return [_counted(gap, what, index)] if _is_news(gap, usual) else []
+def _is_recoded(unknown: Sequence, share: float, rows: int) -> bool:
+    """Whether the distinct `unknown` values, in this `share` of the rows, are another coding."""
+    are_dates = all(_DATE.search(str(value)) for value in unknown)
+    return share > _MOST and rows >= _ENOUGH_ROWS and len(unknown) > 1 and not are_dates
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #2c9bbe47
-_FEW_NEW = 0.1  # up to this share of one-off categories, each new one is worth a word
+# %% ../../nbs/4_data/13_mismatches.ipynb #ad66ece6
 _EXAMPLES = 5  # of the known categories, in a message
 
 
-def _in_categories(column: Column, cells: _Cells, index: pd.Index) -> tuple[list[str], float]:
-    """What is wrong, and the excess share of unusable rows."""
-    names = cells.names or []
+def _in_categories(check: _Check, cells: _Cells) -> list[_Mismatch]:
+    column = check.column
+    names = np.array(cells.names, object)
     known = column.categories or []
-    is_new = column._places(cells) < 0
-    gap = np.array([_roughly(name) == "" for name in names])[cells.values]
-    gap &= is_new | np.array([name not in known or not name for name in names])[cells.values]
-    is_new &= ~gap
+    spelt = {fold(name) for name in [*known, *column.rare] if name}  # "none" can be a category
+    gap = np.array([_roughly(n) == "" and fold(n) not in spelt for n in names])[cells.values]
+    is_new = (column._places(cells) < 0) & ~gap
     # Format 1 kept no shares, and no names beyond the categories with a feature.
     usual_gaps = float("" in known) if column.gaps is None else column.gaps
     usual_new = float(len(known) == MAX_CATEGORIES) if column.new is None else column.new
-    said = _gaps(gap, usual_gaps, index)
-    if _is_news(is_new, usual_new * (usual_new > _FEW_NEW)):
-        examples = ", ".join(map(repr, known[:_EXAMPLES]))
-        what = f"have a category that training did not (it had {examples}"
-        what += ", …)" if len(known) > _EXAMPLES else ")"
-        said.append(_counted(is_new, what, index, names[cells.values[is_new.argmax()]]))
-    return said, max(0, gap.mean() - usual_gaps) + max(0, is_new.mean() - usual_new)
+    examples = ", ".join(map(repr, known[:_EXAMPLES])) + ", …" * (len(known) > _EXAMPLES)
+    what = f"have a category that training did not (it had {examples})"
+    found = check(is_new, usual_new, what, names[cells.values[is_new.argmax()]])
+    if found:
+        unknown = list(names[np.unique(cells.values[is_new])])
+        is_fatal = _is_recoded(unknown, is_new[~gap].mean() - usual_new, (~gap).sum())
+        found = [found[0]._replace(is_fatal=is_fatal)]
+    return check.gaps(gap, usual_gaps) + found
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #df56c514
+# %% ../../nbs/4_data/13_mismatches.ipynb #6c114af0
 _SHRUNK = 10  # the step between most units
 
 
-def _out_of_range(
-    column: Column, values: np.ndarray, index: pd.Index, margin: float
-) -> tuple[list[str], float]:
+def _is_beyond_tail(check: _Check, values: np.ndarray, low: float, high: float) -> bool:
+    column = check.column
+    furthest = max(high - column.median, column.median - low)
+    reach = furthest * max(1, len(values) / column.rows / check.level) ** column.tail
+    above = not column.far_above and np.nanmax(values) > column.median + reach
+    return bool(above or (not column.far_below and np.nanmin(values) < column.median - reach))
+
+
+def _out_of_range(check: _Check, values: np.ndarray) -> list[_Mismatch]:
+    column = check.column
     low, high = column.low, column.high
-    if low is None or high is None or low == high:  # a constant has no part in the model
-        return [], 0.0
-    reach = 0 if column.kind == "code" and margin <= 1 else margin * (high - low)
-    far = (values < low - reach) | (values > high + reach)
+    present = int((~np.isnan(values)).sum())
+    if low is None or high is None or not present:
+        return []
+    is_code = column.kind == "code"
+    far = (values < 2 * low - high) | (values > 2 * high - low)
     outside = (values < low) | (values > high)
-    present = ~np.isnan(values)
-    enough = present.sum() >= _ENOUGH_ROWS
     usual = column.far_below + column.far_above
     span = f"the training range, {low:g} to {high:g}"
-    said = []
-    if enough and column.kind != "code" and _SHRUNK * np.nanmax(abs(values)) < abs(column.median):
-        said.append(f"all values are under a tenth of the training median, {column.median:g}")
-        far |= outside
-    elif enough and (outside & ~far).sum() > present.sum() / 2:
-        example = float(values[outside.argmax()])
-        said.append(_counted(outside, f"are outside {span}", index, example))
-    if far.any():
-        how = "far outside" if reach else "outside"
-        said.append(_counted(far, f"are {how} {span}", index, float(values[far.argmax()])))
-    return said, max(0, far.mean() - usual)
+    is_shrunk = _SHRUNK * np.nanmax(abs(values)) < abs(column.median)
+    if is_shrunk and 0.5**present < check.level and not is_code:
+        said = f"all values are under a tenth of the training median, {column.median:g}"
+        return [_Mismatch(said, max(0, outside.mean() - usual))]
+    is_sure = far.any() and _is_beyond_tail(check, values, low, high)
+    found = check(far, usual, f"are far outside {span}", float(values[far.argmax()]), is_sure)
+    if found and is_code:
+        is_fatal = _is_recoded(list(np.unique(values[far])), far.sum() / present - usual, present)
+        return [found[0]._replace(is_fatal=is_fatal)]
+    if found or not (is_code or outside.sum() > _MOST * present):
+        return found
+    by_chance = 0 if is_code else 1 / column.rows  # the ends of the range were rows too
+    return check(outside, usual + by_chance, f"are outside {span}", float(values[outside.argmax()]))
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #c6d2a5a2
-def _in_numbers(
-    column: Column, cells: _Cells, index: pd.Index, margin: float
-) -> tuple[list[str], float]:
-    said, excess = _out_of_range(column, cells.values, index, margin)
+# %% ../../nbs/4_data/13_mismatches.ipynb #9aaa00e4
+def _in_numbers(check: _Check, cells: _Cells) -> list[_Mismatch]:
+    column = check.column
+    found = _out_of_range(check, cells.values)
     gap = np.isnan(cells.values)
     usual = column.has_gaps if column.gaps is None else column.gaps
-    if (words := cells.words) is not None:
-        said.append(
+    words = cells.words if cells.words is not None else pd.Series()
+    is_word = np.arange(len(gap)) < len(words)
+    if len(words) and (not column.words or check.exceeds(is_word, column.words)):
+        said = (
             f"{len(words):,} of {len(gap):,} rows are not numbers and count as empty, such as"
             f" {words.iloc[0]!r} in row {words.index[0]}"
         )
-    if words is None or len(words) < gap.sum():
-        said += _gaps(gap, usual, index)
-    return said, excess + max(0, gap.mean() - usual)
+        excess = max(0, is_word.mean() - usual)
+        found.append(_Mismatch(said, excess, is_fatal=excess > _MOST * (1 - usual)))
+    return found + (check.gaps(gap, usual) if len(words) < gap.sum() else [])
 
-# %% ../../nbs/4_data/13_mismatches.ipynb #984fee81
-_WIDE = 256  # columns: more than a table that is kept by hand
-_WIDE_MARGIN = 10  # in widths of the training range, where a narrow table gets one
-
-
+# %% ../../nbs/4_data/13_mismatches.ipynb #6e0f0ebc
 def _is_in_order(column: Column, least: float, most: float) -> bool:
     """Whether numbers with these ends need no closer look. An end of NaN means a gap."""
     if column.low is None or column.high is None:
@@ -131,23 +173,26 @@ def _is_in_order(column: Column, least: float, most: float) -> bool:
     return column.low <= least and most <= column.high and large_enough
 
 
+def _was_constant(column: Column) -> bool:
+    if column.categories is not None:
+        return len(column.categories) == 1
+    return column.gaps == 1 or (column.gaps == 0 and column.low == column.high)
+
+
 def _mismatches(
     columns: Sequence[Column], cells: Sequence[_Cells], index: pd.Index, width: int
 ) -> list[_Mismatch]:
     """How these columns, of `width` in all, differ from what training saw."""
-    margin = _WIDE_MARGIN if width >= _WIDE else 1
-    found = []
+    mismatches = []
     for column, read in zip(columns, cells, strict=True):
-        if column.categories is not None:
-            said, excess = _in_categories(column, read, index)
-        elif _is_in_order(column, read.values.min(), read.values.max()):
+        if _was_constant(column) or _is_in_order(column, read.values.min(), read.values.max()):
             continue
-        else:
-            said, excess = _in_numbers(column, read, index, margin)
-        if said:
-            is_fatal = excess > _MOST and (len(index) >= _ENOUGH_ROWS or read.words is not None)
-            found.append(_Mismatch(f"column {column.name!r}: {'; '.join(said)}", excess, is_fatal))
-    return found
+        check = _Check(column, index, _FALSE_ALARMS / (2 * width))
+        if found := (_in_numbers if column.categories is None else _in_categories)(check, read):
+            said = f"column {column.name!r}: {'; '.join(one.said for one in found)}"
+            excess = sum(one.excess for one in found)
+            mismatches.append(_Mismatch(said, excess, any(f.is_fatal for f in found), column.name))
+    return mismatches
 
 # %% ../../nbs/4_data/13_mismatches.ipynb #b59d3e7f
 _MOST_LISTED = 12  # lines, so that the advice below them stays on the screen

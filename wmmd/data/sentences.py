@@ -9,6 +9,7 @@ __all__ = ['DEFAULT_ENCODER', 'SentenceEncoder']
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -33,6 +34,13 @@ def _as_published(name: str) -> Any:
         )
 
 
+def _is_cut(tokenizer: Any, texts: Sequence[str], limit: float | None) -> np.ndarray:
+    if limit is None or np.isinf(limit):
+        return np.zeros(len(texts), bool)
+    lengths = (len(tokenizer(text, verbose=False)["input_ids"]) for text in texts)
+    return np.fromiter(lengths, int) > limit
+
+
 def _fingerprint(model: nn.Module) -> str:
     # A missing pooler is drawn at random, and is not used.
     return digest({k: v for k, v in model.state_dict().items() if "pooler" not in k})
@@ -49,6 +57,12 @@ class _TextEncoder(nn.Module):
         place = {text: k for k, text in enumerate(sorted(set(texts)))}
         vectors = self.model.encode(list(place), show_progress_bar=progress)
         return torch.from_numpy(vectors).float()[[place[text] for text in texts]]
+
+    def is_cut(self, texts: Sequence[str]) -> np.ndarray:
+        """Whether each text has more tokens than the model reads."""
+        prompt = self.model.prompts.get(self.model.default_prompt_name) or ""
+        prompted = [prompt + text for text in texts]
+        return _is_cut(self.model.tokenizer, prompted, self.model.max_seq_length)
 
     def tokens(self, texts: Sequence[str]) -> Tensor:
         prompt = self.model.prompts.get(self.model.default_prompt_name)
@@ -77,6 +91,9 @@ class SentenceEncoder:
         self.model = AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
         self.fingerprint = _fingerprint(self.model)
         self.model.eval().to(best_device())
+
+    def _is_cut(self, texts: Sequence[str]) -> np.ndarray:
+        return _is_cut(self.tokenizer, texts, _MOST_TOKENS)
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str], progress: bool = False) -> Tensor:

@@ -178,10 +178,11 @@ def find_column(names: Iterable[str], name: str) -> str:
 
 # %% ../../nbs/4_data/08_tables.ipynb #f5ccfbd1
 def _defused(entries: pa.ChunkedArray) -> pa.ChunkedArray:
-    if not pc.any(pc.match_substring_regex(entries, r"^([=@\t\r]|[+-]($|[\d.,]*[^\d.,]))")).as_py():
+    suspect = r"^(['=@\t\r]|[+-]($|[\d.,]*[^\d.,]))"
+    if not pc.any(pc.match_substring_regex(entries, suspect)).as_py():
         return entries
     is_number = pc.match_substring_regex(entries, r"^[+-]([\d.,]+([eE][+-]?\d+)?%?|inf)$")
-    defused = pc.replace_substring_regex(entries, r"^([=+\-@\t\r])", r"'\1")
+    defused = pc.replace_substring_regex(entries, r"^('*[=+\-@\t\r])", r"'\1")
     return pc.if_else(is_number, entries, defused)
 
 # %% ../../nbs/4_data/08_tables.ipynb #ab0f65cf

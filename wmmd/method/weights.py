@@ -17,12 +17,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from .._files.frames import as_pandas
 from ..spellings import _spelt_alike
 
 # %% ../../nbs/2_method/01_weights.ipynb #fd88e99a
 def encode(name: str, values: Any) -> tuple[Tensor, list]:
     """The number of each value, and the distinct values in the order of their numbers."""
-    values = values.detach().cpu().numpy() if isinstance(values, Tensor) else values
+    values = values.detach().cpu().numpy() if isinstance(values, Tensor) else as_pandas(values)
     if np.ndim(values) not in (1, 2):
         raise ValueError(f"{name} must have one entry a row, but has shape {np.shape(values)}")
     columns = [column for _, column in pd.DataFrame(values).items()]

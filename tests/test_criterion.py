@@ -2,7 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
 
 import wmmd
 
@@ -110,3 +112,72 @@ def test_it_compiles_as_one_graph():
 def test_errors_name_their_cause(change, message):
     with pytest.raises(ValueError, match=message):
         loss(**change)
+
+
+def test_a_head_that_starts_near_zero_learns():
+    x, y, aux = wmmd.datasets.patients(4000)
+    new_x, new_y, _ = wmmd.datasets.patients(4000, agreement=0.1, seed=1)
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        net = torch.nn.Sequential(torch.nn.Linear(2, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2))
+        torch.nn.init.zeros_(net[2].bias)
+        torch.nn.init.normal_(net[2].weight, std=2e-5)
+        batches = torch.randint(4000, (600, 64))
+    optimiser, criterion = torch.optim.AdamW(net.parameters(), 1e-3), wmmd.InvariantLoss(y, aux)
+    for batch in batches:
+        optimiser.zero_grad()
+        criterion(net(x[batch]), y[batch], aux[batch]).backward()
+        optimiser.step()
+    assert roc_auc_score(new_y, net(new_x).diff().detach()) > 0.9  # the marker allows 0.92
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo().min, -1e9, -1e4])
+def test_a_masked_class_is_as_if_absent(mask):
+    logits = torch.cat([LOGITS, torch.full((300, 1), mask)], 1).requires_grad_()
+    value = loss(logits=logits, features=None)
+    value.backward()
+    torch.testing.assert_close(value, loss(features=None))
+    assert logits.grad.isfinite().all() and not logits.grad[:, 3].any()
+
+
+@pytest.mark.parametrize("objective", ["auto", "paper"])
+@pytest.mark.parametrize("index, aux", [(-100, SITE), (255, NAMES)])
+def test_an_ignored_row_is_as_if_absent(objective, index, aux):
+    kept = torch.arange(300) % 7 > 0
+    y, features = Y.where(kept, index), FEATURES.where(kept[:, None], torch.nan)
+    found = loss(aux, aux, y, LOGITS, features, y, objective=objective, ignore_index=index)
+    rest = SITE[kept], SITE[kept], Y[kept], LOGITS[kept], FEATURES[kept], Y[kept]
+    torch.testing.assert_close(found, loss(*rest, objective=objective))
+    assert loss(y=0 * Y - 100, aux=SITE + 5, objective=objective) == 0
+
+
+def test_label_smoothing_is_that_of_cross_entropy():
+    even = torch.arange(300) // 3 % 2
+    expected = cross_entropy(LOGITS, Y, label_smoothing=0.1)
+    torch.testing.assert_close(loss(even, even, alpha=0, label_smoothing=0.1), expected)
+
+
+@pytest.mark.parametrize("size", [300, 149, 2, 1])
+@pytest.mark.parametrize("form", ["tuple", "dict", "tensor", "rows"])
+def test_several_columns_as_a_data_loader_gives_them(size, form):
+    ward = torch.arange(300) // 3 % 2
+    frame = pd.DataFrame({"site": SITE if form == "tensor" else NAMES, "ward": ward})
+    rows = list(frame.itertuples(index=False, name=None))
+    items = {
+        "dict": frame[["ward", "site"]].to_dict("records"),
+        "tensor": torch.stack([SITE, ward], 1).float(),
+    }.get(form, rows)
+    criterion, crossed = wmmd.InvariantLoss(Y, frame), wmmd.InvariantLoss(Y, 2 * SITE + ward)
+    loader = DataLoader(items, size, collate_fn=list if form == "rows" else None)
+    for aux, at in list(zip(loader, torch.arange(300).split(size), strict=True))[:4]:
+        expected = crossed(LOGITS[at], Y[at], (2 * SITE + ward)[at])
+        torch.testing.assert_close(criterion(LOGITS[at], Y[at], aux), expected)
+
+
+@pytest.mark.parametrize("objective", ["auto", "paper"])
+@pytest.mark.parametrize("known, new", [(SITE, SITE + 7), (NAMES, ["east"] * 300)])
+def test_in_eval_a_new_site_is_unknown(objective, known, new):
+    criterion = wmmd.InvariantLoss(Y, known, objective=objective)
+    with pytest.raises(ValueError, match="call eval"):
+        criterion(LOGITS, Y, new, FEATURES)
+    torch.testing.assert_close(criterion.eval()(LOGITS, Y, new, FEATURES), cross_entropy(LOGITS, Y))

@@ -7,17 +7,20 @@ __all__ = ['InvariantLoss']
 
 # %% ../../nbs/2_method/11_criterion.ipynb #b8e7a10f
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from .._files.frames import as_pandas
 from ..kernel.distributed import _in_process_group, gather_rows
 from ..kernel.mmd import _require
-from .loss import Objective, _penalty
+from .loss import Objective, _centred, _penalty
 from .offsets import _check_linked, _offsets
 from .weights import Rows, check_overlap, encode, labelled
 from ..spellings import _spelt_alike
@@ -56,31 +59,93 @@ def _by_cell(rows: Rows, numbers: Tensor, paper: bool) -> Tensor:
         table[:, numbers] += (counts / counts.sum()).log()
     return table.float()
 
-# %% ../../nbs/2_method/11_criterion.ipynb #14f7c927
+# %% ../../nbs/2_method/11_criterion.ipynb #8e350769
+def _aux_table(aux: Any, by_column: bool) -> pd.DataFrame:
+    """`aux` with a row for each row of the batch. `by_column` is for a list of lists."""
+
+    def plain(values: Any) -> Any:
+        return values.tolist() if isinstance(values, Tensor) else as_pandas(values)
+
+    if isinstance(aux, Mapping):
+        return pd.DataFrame({name: plain(column) for name, column in aux.items()})
+    if isinstance(aux, list | tuple):
+        entries = [plain(entry) for entry in aux]
+        return pd.DataFrame(dict(enumerate(entries)) if by_column else entries)
+    if np.ndim(aux := plain(aux)) not in (1, 2):
+        raise ValueError(f"aux must have one entry a row, but has shape {np.shape(aux)}")
+    return pd.DataFrame(aux)
+
+
+def _may_be_columns(aux: Any, rows: int) -> bool:
+    is_list = isinstance(aux, list | tuple) and len(aux) > 0
+    return is_list and np.ndim(aux[0]) == 1 and len(aux[0]) == rows
+
+
+def _keys(table: pd.DataFrame) -> list:
+    """Each row's value or tuple of values, or None if it has a gap."""
+    columns = [column.tolist() for _, column in table.items()]
+    keys = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+    return [None if gap else key for key, gap in zip(keys, table.isna().any(axis=1), strict=True)]
+
+# %% ../../nbs/2_method/11_criterion.ipynb #f03eb886
+_UNSEEN = "aux has a value that aux_train does not"
+_FOR_NEW_SITES = "For a new site, call eval() on the criterion."
+
+
 class _Lookup(nn.Module):
     """From aux values to the numbers of their groups. An unknown value is -1."""
 
-    def __init__(self, values: Any, groups: Tensor) -> None:
+    names: tuple = ()  # of the columns
+    by_column: bool | None = None  # how the last batch came, of those that showed it
+
+    def __init__(self, table: pd.DataFrame, groups: Tensor) -> None:
         super().__init__()
-        codes, names = encode("aux", values)
-        _, first = np.unique(codes.numpy(), return_index=True)
-        first = first[-len(names) :]  # past the code of a missing value
-        self.by_name = dict(zip(names, groups[first].tolist(), strict=True))
+        self.names = tuple(table)
+        self.by_name = dict(zip(_keys(table), groups.tolist(), strict=True))
         whole = sorted((k, g) for k, g in self.by_name.items() if isinstance(k, int))
         self.table = nn.Buffer(torch.tensor(whole).long().view(-1, 2).T.clone(), persistent=False)
 
-    def forward(self, aux: Any, device: torch.device) -> Tensor:
+    def _group(self, key: Any) -> int | None:
+        if isinstance(key, tuple) and key not in self.by_name:  # older pickles join the names
+            key = " × ".join(map(str, key))
+        return -1 if key is None else self.by_name.get(key)
+
+    def _read(self, aux: Any, rows: int) -> list:
+        by_column = _may_be_columns(aux, rows)
+        if not (by_column and len(aux) == rows):
+            self.by_column = by_column
+        elif self.by_column is not None:
+            by_column = self.by_column
+        elif not isinstance(aux[0], Tensor):
+            by_column = None in map(self._group, _keys(_aux_table(aux, False)))
+        table = _aux_table(aux, by_column)
+        return _keys(table[list(self.names)] if set(table) == set(self.names) else table)
+
+    def forward(self, aux: Any, ignored: Tensor) -> Tensor:
+        """The group of each row, on the device of the mask `ignored`."""
         is_whole = isinstance(aux, Tensor) and aux.ndim == 1 and not aux.is_floating_point()
         if is_whole and self.table.numel():
-            known, groups = self.table.to(device)
-            aux = aux.to(device).long().contiguous()
+            _check_sizes(y=len(ignored), aux=len(aux))
+            known, groups = self.table.to(ignored.device)
+            aux = aux.to(ignored.device).long().contiguous()
             at = torch.searchsorted(known.contiguous(), aux).clamp_max(len(known) - 1)
-            _require(known[at] == aux, "aux has a value that aux_train does not")
-            return groups[at]
-        codes, names = encode("aux", aux)
-        if new := [name for name in names if name not in self.by_name]:
-            raise ValueError(f"aux has a value that aux_train does not: {new[0]!r}")
-        return torch.tensor([*map(self.by_name.get, names), -1])[codes].to(device)
+            is_known = known[at] == aux
+            if self.training:
+                _require(is_known | ignored, f"{_UNSEEN}. {_FOR_NEW_SITES}")
+            return groups[at].where(is_known, -1)
+        keys = self._read(aux, len(ignored))
+        _check_sizes(y=len(ignored), aux=len(keys))
+        found = [self._group(key) for key in keys]
+        if self.training and None in found:
+            for key, group, skip in zip(keys, found, ignored.tolist(), strict=True):
+                if group is None and not skip:
+                    raise ValueError(f"{_UNSEEN}: {key!r}. {_FOR_NEW_SITES}")
+        return torch.tensor([-1 if g is None else g for g in found]).long().to(ignored.device)
+
+
+def _check_sizes(**sizes: int) -> None:
+    if len(set(sizes.values())) > 1:
+        raise ValueError(f"give one label and one aux value a row, but the sizes are {sizes}")
 
 # %% ../../nbs/2_method/11_criterion.ipynb #7cc0a958
 def _with_columns(logits: Tensor, classes: int) -> Tensor:
@@ -93,48 +158,89 @@ def _with_columns(logits: Tensor, classes: int) -> Tensor:
         raise ValueError(f"logits must be shaped (rows, {classes}) for these classes, not {shape}")
     return logits
 
-# %% ../../nbs/2_method/11_criterion.ipynb #bd3c5278
-def _batch_labels(
-    y: Any, aux: Tensor, logits: Tensor, features: Tensor | None, classes: int
-) -> Tensor:
-    """`y` as whole numbers on the logits' device, if it goes with the rest of the batch."""
-    y = (y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))).to(logits.device)
+# %% ../../nbs/2_method/11_criterion.ipynb #33292011
+def _batch_labels(y: Any, device: torch.device, classes: int, ignore_index: int) -> Tensor:
+    """`y` as whole numbers on the device, with -1 for a row to ignore."""
+    y = (y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))).to(device)
     if y.shape[1:] == (1,):
         y = y[:, 0]
-    sizes = {"logits": len(logits), "y": y.numel(), "aux": len(aux)}
-    if features is not None:
-        sizes["features"] = len(features)
-    if y.ndim != 1 or len(set(sizes.values())) > 1:
-        raise ValueError(f"give one label and one aux value a row, but the sizes are {sizes}")
-    is_class = (y == y.long()) & (y >= 0) & (y < classes)
+    if y.ndim != 1:
+        raise ValueError(
+            f"give one label and one aux value a row, but y has shape {tuple(y.shape)}"
+        )
+    whole = y.long()
+    ignored = whole == ignore_index
+    is_class = (y == whole) & (ignored | ((whole >= 0) & (whole < classes)))
     _require(is_class, "y must hold the numbers of classes, up to the highest in y_train")
-    return y.long()
+    return whole.masked_fill(ignored, -1)
+
+# %% ../../nbs/2_method/11_criterion.ipynb #32baa32e
+_NO_CHANCE = 87.0  # below the largest logit: float32 can't hold a smaller probability
+
+
+def _contrasts(logits: Tensor) -> Tensor:
+    """Each row's logits about their mean, with zero for those that are masked."""
+    masked = logits < logits.amax(1, keepdim=True) - _NO_CHANCE
+    mean = logits.masked_fill(masked, 0).sum(1, keepdim=True) / (~masked).sum(1, keepdim=True)
+    return (logits - mean).masked_fill(masked, 0)
+
+# %% ../../nbs/2_method/11_criterion.ipynb #74848606
+_DECIDED = 0.3  # a spread of logits: probabilities from about 40% to 60%
+
+
+def _eased_in(penalty: Tensor, contrasts: Tensor, ignored: Tensor) -> Tensor:
+    _, spread = _centred(contrasts.detach().float()[None], -ignored.long(), 1)
+    share = (spread[0] / _DECIDED).clamp_max(1)
+    return penalty.detach() + share * (penalty - penalty.detach())
 
 # %% ../../nbs/2_method/11_criterion.ipynb #1cf921de
-def _batch_loss(logits: Tensor, batch: Rows, table: Tensor, like: Objective, paper: bool) -> Tensor:
-    if paper:
-        weights = table[batch.aux, batch.y]
+def _batch_loss(
+    logits: Tensor, batch: Rows, table: Tensor, like: Objective, criterion: "InvariantLoss"
+) -> Tensor:
+    ignored = batch.y < 0
+    weights = (~ignored).to(logits.dtype)
+    adjusted = logits
+    if criterion.paper:
+        unknown = 0.0 if criterion.training else 1.0  # or a new site would have no loss at all
+        weights = weights * table[batch.aux, batch.y].masked_fill(batch.aux < 0, unknown)
     else:
-        weights = torch.ones_like(batch.y, dtype=logits.dtype)
         spare_logits = logits.shape[1] - table.shape[1]
-        logits = logits + nn.functional.pad(table[batch.aux], (0, spare_logits))
+        adjusted = logits + nn.functional.pad(table[batch.aux], (0, spare_logits))
     with torch.autocast(logits.device.type, enabled=False):
-        losses = nn.functional.cross_entropy(logits, batch.y, reduction="none")
+        options: dict[str, Any] = {"ignore_index": -1, "label_smoothing": criterion.label_smoothing}
+        losses = nn.functional.cross_entropy(adjusted, batch.y, reduction="none", **options)
         loss = (weights * losses).sum() / weights.sum().clamp_min(1e-30)
-        if like.alpha:
-            sigma = logits.new_full((1,), like.sigma)
-            loss = loss + like.alpha * _penalty(batch.x[None], batch, weights, sigma, like)[0]
-    return loss
+        if not like.alpha:
+            return loss
+        sigma = logits.new_full((1,), like.sigma)
+        penalty = _penalty(batch.x[None], batch, weights, sigma, like)[0]
+        if like.relative:
+            penalty = _eased_in(penalty, _contrasts(logits), ignored)
+    return loss + like.alpha * penalty
 
 # %% ../../nbs/2_method/11_criterion.ipynb #6aa6f555
+def _training_labels(y: Any, aux: Any, ignore_index: int) -> tuple[Any, pd.DataFrame]:
+    """The labels, and the aux as a table, without the rows to ignore."""
+    table = _aux_table(aux, _may_be_columns(aux, len(y)) and len(aux) != len(y))
+    codes, classes = encode("y", y)
+    if ignore_index not in classes or len(table) != len(y):
+        return y, table
+    kept = (codes != classes.index(ignore_index)).numpy()
+    return pd.Categorical.from_codes(codes[kept], classes).tolist(), table[kept]
+
+
 class InvariantLoss(nn.Module):
     """A mean cross-entropy under which a model does not lean on the shortcut named by `aux`.
 
     `y_train` and `aux_train` are the labels of the whole training set, from which batches are
     drawn evenly. `objective="paper"` is the weighted loss and MMD of Makar et al. `alpha` is the
     penalty's strength, and `sigma` its bandwidth. With `distributed`, and a process group running,
-    it is the loss of all ranks' rows together.
+    it is the loss of all ranks' rows together. `ignore_index` and `label_smoothing` are those of
+    `torch.nn.CrossEntropyLoss`. In `eval()`, an aux value that training lacks counts as unknown.
     """
+
+    ignore_index: int = -100  # for a criterion that was pickled without these
+    label_smoothing: float = 0.0
 
     def __init__(
         self,
@@ -145,14 +251,21 @@ class InvariantLoss(nn.Module):
         alpha: float | None = None,
         sigma: float | None = None,
         distributed: bool = False,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
     ) -> None:
         super().__init__()
         if objective not in ("auto", "paper"):
             raise ValueError(f"objective must be 'auto' or 'paper', not {objective!r}")
+        if not (isinstance(label_smoothing, Real) and 0 <= label_smoothing <= 1):
+            raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}")
+        self.ignore_index = ignore_index
+        self.label_smoothing = float(label_smoothing)
         self.paper = objective == "paper"
         self.distributed = distributed
         self.on_features = _tuned(_PAPER if self.paper else _ON_FEATURES, alpha, sigma)
         self.on_logits = _tuned(_PAPER if self.paper else _ON_LOGITS, alpha, sigma)
+        y_train, aux_train = _training_labels(y_train, aux_train, ignore_index)
         rows, classes, groups = labelled(None, y_train, _spelt_alike(aux_train, "aux"))
         numbers = _class_numbers(classes)
         check = check_overlap if self.paper else _check_linked
@@ -164,14 +277,19 @@ class InvariantLoss(nn.Module):
         """The loss of one batch. The penalty is on `features` if given, or else on the logits."""
         classes = self.by_cell.shape[1]
         logits = _with_columns(logits, classes)
-        aux = self.lookup(aux, logits.device)
-        y = _batch_labels(y, aux, logits, features, classes)
+        y = _batch_labels(y, logits.device, classes, self.ignore_index)
+        _check_sizes(
+            logits=len(logits), y=len(y), features=len(y if features is None else features)
+        )
+        ignored = y < 0
+        aux = self.lookup(aux, ignored)
+        logits = logits.masked_fill(ignored[:, None], 0)
         like = self.on_logits if features is None else self.on_features
         if self.paper and features is None and like.alpha:
             raise ValueError("objective='paper' penalises a representation: give it as features")
-        z = logits - logits.mean(1, keepdim=True) if features is None else features
-        z = z[:, None] if z.ndim == 1 else z.flatten(1)
+        z = _contrasts(logits) if features is None else features
+        z = (z[:, None] if z.ndim == 1 else z.flatten(1)).masked_fill(ignored[:, None], 0)
         if self.distributed and _in_process_group():
             logits, z, y, aux = gather_rows([logits, z, y, aux])
         table = self.by_cell.to(logits)
-        return _batch_loss(logits, Rows(z, y, aux, classes), table, like, self.paper)
+        return _batch_loss(logits, Rows(z, y, aux, classes), table, like, self)

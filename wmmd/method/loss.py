@@ -50,12 +50,21 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     )
 
 # %% ../../nbs/2_method/05_loss.ipynb #33349643
-def _unit_spread(z: Tensor, strata: Tensor, count: int) -> Tensor:
-    """Each candidate's `z`, centred within `count` strata and scaled to a mean square of one."""
-    members = nn.functional.one_hot(strata, count).float()
+def _centred(z: Tensor, strata: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each candidate's `z` centred within `count` strata, and its root mean square.
+
+    A row of stratum -1 is left out.
+    """
+    members = (strata[:, None] == torch.arange(count, device=z.device)).float()
     means = members.T @ z / members.sum(0).clamp_min(1)[:, None]
     centred = z - members @ means
-    spread = (centred.square().sum(-1).mean(-1) + 1e-12).sqrt()
+    counted = members.sum(1)
+    return centred, (centred.square().sum(-1) @ counted / counted.sum().clamp_min(1) + 1e-12).sqrt()
+
+
+def _unit_spread(z: Tensor, strata: Tensor, count: int) -> Tensor:
+    """Each candidate's `z`, centred within `count` strata and scaled to a mean square of one."""
+    centred, spread = _centred(z, strata, count)
     return centred / spread[:, None, None]
 
 

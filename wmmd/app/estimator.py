@@ -262,6 +262,8 @@ def _restored(about: dict, tensors: dict, encoder: nn.Module | None) -> Invarian
     if source := about["source"]:
         model.featuriser_ = _stored_encoder(source, tensors, encoder)
         model.set_params(encoder=model.featuriser_.source, image_size=source.get("size"))
+    elif columns := model.featuriser_.columns:
+        model._predictor.check(sum(column.width for column in columns), len(model.classes_))
     return model
 
 # %% ../../nbs/5_app/01_estimator.ipynb #9c0eee20

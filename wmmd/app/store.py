@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from lightgbm.basic import LightGBMError
 from torch import Tensor
 
 from ..data.featurisers import _plain
@@ -50,6 +51,15 @@ class _Predictor:
         if isinstance(self.scores, _Committee):  # a user's estimator takes no tensors
             features = _plain(features)
         return self.readout(self.scores(features))
+
+    def check(self, features: int, classes: int) -> None:
+        """Refuse parts that don't fit each other, or these numbers of features and classes."""
+        try:
+            logits = self(torch.zeros(1, features)) + self.prior_shift
+        except (RuntimeError, LightGBMError) as error:
+            raise DamagedFile(f"the model's parts don't fit each other: {error}") from error
+        if logits.shape != (1, classes):
+            raise DamagedFile(f"the model scores {logits.shape[-1]} classes, and names {classes}")
 
     def tensors(self) -> dict[str, Tensor]:
         readout = {"readout/mix": self.readout.mix, "readout/bias": self.readout.bias}

@@ -8,11 +8,12 @@ __all__ = ['to_pixels', 'ImageEncoder', 'Backbone', 'load_backbone']
 # %% ../../nbs/4_data/17_backbones.ipynb #990b65a5
 import hashlib
 import inspect
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,17 +27,31 @@ def to_pixels(images: Sequence[Image.Image], size: int) -> Tensor:
     return torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2)
 
 # %% ../../nbs/4_data/17_backbones.ipynb #a8210c41
+_RGB = (0, 1, 2)
+
+
 class ImageEncoder(nn.Module):
     """A network that takes pictures as bytes."""
 
-    def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+    channels: Sequence[int] = _RGB
+
+    def __init__(
+        self,
+        network: nn.Module,
+        mean: Sequence[float],
+        std: Sequence[float],
+        channels: Sequence[int] = _RGB,
+    ) -> None:
         from torchvision.transforms import Normalize
 
         super().__init__()
         self.normalize = Normalize(mean, std)
         self.network = network
+        self.channels = tuple(channels)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        if self.channels != _RGB:
+            pixels = torch.stack([pixels[:, channel] for channel in self.channels], 1)
         return self.network(self.normalize(pixels / 255))
 
 # %% ../../nbs/4_data/17_backbones.ipynb #c84354a0
@@ -52,7 +67,10 @@ class Backbone:
     def fingerprint(self) -> str:
         """A digest of everything that decides the features."""
         scaling = [*self.encoder.normalize.mean, *self.encoder.normalize.std]
-        digest = hashlib.sha256(f"{self.name} {self.size} {scaling}".encode())
+        # The usual order and pooling add nothing, so that their digests stay as they were stored.
+        order = self.encoder.channels if self.encoder.channels != _RGB else ""
+        pooling = getattr(self.encoder.network, "recipe", "")
+        digest = hashlib.sha256(f"{self.name} {self.size} {scaling}{order}{pooling}".encode())
         for tensor in self.encoder.state_dict().values():
             digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()
@@ -74,9 +92,39 @@ def _from_timm(name: str, size: int | None, pretrained: bool) -> tuple[ImageEnco
     data = timm.data.resolve_model_data_config(network)
     return ImageEncoder(network, data["mean"], data["std"]), size or data["input_size"][-1]
 
-# %% ../../nbs/4_data/17_backbones.ipynb #9616329b
+# %% ../../nbs/4_data/17_backbones.ipynb #e77546d8
+class _Preparation(NamedTuple):
+    """What a processor does to a picture."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+    channels: Sequence[int]
+    side: int
+
+
+def _measured(processor: Any) -> _Preparation:
+    swatches = [Image.new("RGB", (224, 224), name) for name in ("black", "red", "lime", "blue")]
+    pixels = processor(swatches, return_tensors="pt")["pixel_values"].double()
+    if pixels.ndim != 4 or pixels.shape[1] != 3:
+        raise ValueError(f"its processor makes no colour picture, but {tuple(pixels.shape[1:])}")
+    black, *colours = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
+    slopes = torch.stack(colours) - black  # (colour given, channel made)
+    steepest, channels = slopes.max(0)
+    if not torch.allclose(slopes.abs().sum(0), steepest, rtol=1e-3):
+        raise ValueError("its processor does more to the colours than scale and reorder them")
+
+    def tidied(found: Tensor, stated: Any) -> Sequence[float]:
+        if np.shape(stated) == (3,) and np.allclose(found, stated, atol=1e-5):
+            return stated
+        return [float(f"{round(value, 8):.5g}") + 0.0 for value in found.tolist()]
+
+    mean = tidied(-black / steepest, getattr(processor, "image_mean", None))
+    std = tidied(1 / steepest, getattr(processor, "image_std", None))
+    return _Preparation(mean, std, channels.tolist(), pixels.shape[2])
+
+# %% ../../nbs/4_data/17_backbones.ipynb #822c0007
 class _Pooled(nn.Module):
-    """A `transformers` model as a function from pixels to one vector a picture."""
+    """A `transformers` model's pooled output, or else its first token."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -90,8 +138,45 @@ class _Pooled(nn.Module):
         pooled = getattr(output, "pooler_output", None)
         return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
 
-# %% ../../nbs/4_data/17_backbones.ipynb #f5703d41
-def _from_hub(name: str, size: int | None) -> tuple[ImageEncoder, int]:
+# %% ../../nbs/4_data/17_backbones.ipynb #e21a0c13
+_CLASS_TOKEN = "cls_token", "class_token", "class_embedding"
+
+
+class _Features(_Pooled):
+    """A `transformers` model as a function from pixels to one vector a picture."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.has_class_token = any(name.endswith(_CLASS_TOKEN) for name in model.state_dict())
+        self.has_towers = hasattr(model, "get_image_features")
+        self.hidden_patch = model.config.patch_size if model.config.model_type == "vit_mae" else 0
+        self.recipe = "image tower" if self.has_towers else ""  # how it differs from `_Pooled`
+        if self.hidden_patch:
+            model.config.mask_ratio = 0.0
+            self.recipe = "unmasked"
+        if self.has_towers and hasattr(model, "text_model"):
+            del model.text_model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        options: dict[str, Any] = dict(self.options)
+        if self.hidden_patch:  # the order of the patches, which would be drawn at random
+            patches = (pixels.shape[-1] // self.hidden_patch) ** 2
+            options["noise"] = torch.arange(patches, device=pixels.device).expand(len(pixels), -1)
+        network: Any = self.model.get_image_features if self.has_towers else self.model
+        output = network(pixel_values=pixels, **options)
+        if isinstance(output, Tensor):
+            return output
+        for name in ("image_embeds", "pooler_output"):
+            if (pooled := getattr(output, name, None)) is not None:
+                return pooled.flatten(1)
+        states = output.last_hidden_state
+        if states.ndim == 3 and self.has_class_token:
+            return states[:, 0]
+        self.recipe = "mean"
+        return states.mean(1) if states.ndim == 3 else states.mean((2, 3))
+
+# %% ../../nbs/4_data/17_backbones.ipynb #5d727d89
+def _from_hub(name: str, size: int | None, legacy: bool) -> tuple[ImageEncoder, int]:
     from transformers import AutoImageProcessor, AutoModel
 
     processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
@@ -107,21 +192,33 @@ def _from_hub(name: str, size: int | None) -> tuple[ImageEncoder, int]:
             model.pooler = None
         elif not key.endswith("num_batches_tracked"):
             raise ValueError(f"its weights lack {key}")
-    sides = getattr(processor, "crop_size", None) or processor.size
-    encoder = ImageEncoder(_Pooled(model), processor.image_mean, processor.image_std)
-    return encoder, size or sides.get("height") or sides["shortest_edge"]
+    if legacy:
+        sides = getattr(processor, "crop_size", None) or processor.size
+        encoder = ImageEncoder(_Pooled(model), processor.image_mean, processor.image_std)
+        return encoder, size or sides.get("height") or sides["shortest_edge"]
+    mean, std, channels, side = _measured(processor)
+    return ImageEncoder(_Features(model), mean, std, channels), size or side
 
-# %% ../../nbs/4_data/17_backbones.ipynb #11ce62a9
-def load_backbone(
-    name: str,
-    size: int | None = None,
-    device: str = "cpu",
-    weights: dict[str, Tensor] | None = None,
+# %% ../../nbs/4_data/17_backbones.ipynb #ff31855f
+@torch.no_grad()
+def _check_features(encoder: ImageEncoder, side: int, legacy: bool) -> None:
+    generator = torch.Generator().manual_seed(0)
+    picture = torch.randint(256, (1, 3, side, side), generator=generator)
+    picture = picture.to(next(encoder.parameters(), picture).device)
+    with torch.random.fork_rng(devices=[]):
+        first, second = encoder.eval()(picture), encoder(picture)
+    if not legacy and (first.ndim != 2 or len(first) != 1):
+        raise ValueError(f"one picture gives no single vector, but the shape {tuple(first.shape)}")
+    if (first - second).norm() > 1e-4 * first.norm():
+        said = "gives other features each time that it sees a picture"
+        if not legacy:
+            raise ValueError(f"it {said}")
+        warnings.warn(f"This model's backbone {said}. Fit the model again.", stacklevel=2)
+
+# %% ../../nbs/4_data/17_backbones.ipynb #3f483248
+def _named_backbone(
+    name: str, size: int | None, device: str, weights: dict[str, Tensor] | None, legacy: bool
 ) -> Backbone:
-    """The pretrained model `name` without its classifier, at its own size by default.
-
-    `weights`, the state of a fine-tuned encoder, take the place of the published ones.
-    """
     import timm
 
     name = name.removeprefix("timm/")
@@ -132,12 +229,12 @@ def load_backbone(
             " or a Hugging Face one such as 'facebook/dinov2-small'"
         )
     try:
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
+        with torch.random.fork_rng(devices=[]):
             if timm.is_model(name):
                 encoder, side = _from_timm(name, size, pretrained=not weights)
             else:
-                encoder, side = _from_hub(name, size)
-            encoder.eval()(torch.zeros(1, 3, side, side))  # a size that it can't take fails here
+                encoder, side = _from_hub(name, size, legacy)
+        _check_features(encoder, side, legacy)  # a size that it can't take fails here too
     except ImportError as error:
         raise ImportError(f"backbone {name!r} needs wmmd's `text` extra: {error}") from error
     except Exception as error:  # the hub client raises many unrelated types
@@ -148,18 +245,55 @@ def load_backbone(
     encoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Backbone(name, encoder, side)
 
+
+def load_backbone(
+    name: str,
+    size: int | None = None,
+    device: str = "cpu",
+    weights: dict[str, Tensor] | None = None,
+) -> Backbone:
+    """The pretrained model `name` without its classifier, at its own size by default.
+
+    `weights`, the state of a fine-tuned encoder, take the place of the published ones.
+    """
+    return _named_backbone(name, size, device, weights, legacy=False)
+
 # %% ../../nbs/4_data/17_backbones.ipynb #f192eeaf
-def _own_backbone(module: nn.Module, size: int | None, device: str) -> Backbone:
+def _own_preparation(module: nn.Module, legacy: bool) -> _Preparation:
     import timm
 
+    if not legacy and (name := getattr(module, "name_or_path", None)):
+        from transformers import AutoImageProcessor
+
+        try:
+            return _measured(AutoImageProcessor.from_pretrained(name, trust_remote_code=False))
+        except OSError:
+            warnings.warn(f"{name} has no processor, so it gets ImageNet's scaling.", stacklevel=2)
     data = timm.data.resolve_data_config(getattr(module, "pretrained_cfg", {"crop_pct": 1}))
-    network = _Pooled(module) if hasattr(module, "main_input_name") else module
-    encoder = ImageEncoder(nn.Sequential(network, nn.Flatten()), data["mean"], data["std"])
-    return Backbone(type(module).__name__, encoder.to(device), size or data["input_size"][-1])
+    return _Preparation(data["mean"], data["std"], _RGB, data["input_size"][-1])
+
+
+def _own_backbone(
+    module: nn.Module,
+    size: int | None,
+    device: str,
+    preparation: Sequence | None = None,
+    legacy: bool = False,
+) -> Backbone:
+    mean, std, channels, side = preparation or _own_preparation(module, legacy)
+    name = type(module).__name__
+    if hasattr(module, "main_input_name"):
+        module = _Pooled(module) if legacy else _Features(module)
+    encoder = ImageEncoder(nn.Sequential(module, nn.Flatten()), mean, std, channels)
+    try:
+        _check_features(encoder, size or side, legacy)
+    except Exception as error:  # a module may raise anything
+        raise ValueError(f"cannot use the encoder {name} at {size or side} px: {error}") from error
+    return Backbone(name, encoder.to(device), size or side)
 
 # %% ../../nbs/4_data/17_backbones.ipynb #6c121dc6
-def _is_for_images(name: str) -> bool:
-    """Whether the network of this name takes pictures, and not text."""
+def _is_for_images(name: str) -> bool | None:
+    """Whether the network of this name takes pictures and not text, or None if it takes both."""
     import timm
 
     if timm.is_model(name.removeprefix("timm/")):
@@ -167,8 +301,9 @@ def _is_for_images(name: str) -> bool:
     try:
         from transformers import AutoConfig
 
-        return hasattr(AutoConfig.from_pretrained(name, trust_remote_code=False), "num_channels")
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except ImportError as error:
         raise ImportError(f"{name!r} is not in timm, so it needs wmmd's `text` extra") from error
     except (OSError, ValueError) as error:
         raise ValueError(f"encoder {name!r} is no model of timm or of the hub: {error}") from error
+    return None if hasattr(config, "vision_config") else hasattr(config, "num_channels")

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/4_data/21_encoders.ipynb #8b9659e2
 import copy
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from .backbones import Backbone, _is_for_images, _own_backbone, load_backbone, to_pixels
+from .backbones import Backbone, _is_for_images, _named_backbone, _own_backbone, to_pixels
 from .columns import Column
 from .depth import _off_scale, _Scale, _scale_of
 from .features import default_cache, image_features
@@ -196,17 +197,25 @@ class _Images(_Encoder):
 
     size: int | None = None
     scale: _Reading = None
+    preparation: list | None = None  # of a user's module, whose name may not come back with it
+    legacy: bool = False  # whether to prepare and pool as formats 1 and 2 did
     kind = "image"
     takes = (str, PathLike, Image.Image)
 
+    def __setstate__(self, state: dict) -> None:
+        self.__dict__.update({"legacy": True} | state)
+
     @cached_property
     def backbone(self) -> Backbone:
+        where = self.size, best_device()
         if isinstance(self.source, str):
-            backbone = load_backbone(self.source, self.size, best_device(), self.weights)
+            backbone = _named_backbone(self.source, *where, self.weights, self.legacy)
             self._hold_to(backbone.fingerprint)
         else:
-            backbone = _own_backbone(self._module(), self.size, best_device())
-            self._restored(backbone.encoder)
+            backbone = _own_backbone(self._module(), *where, self.preparation, self.legacy)
+            self._restored(encoder := backbone.encoder)
+            scaling = encoder.normalize.mean, encoder.normalize.std, encoder.channels
+            self.preparation = [*map(list, scaling), backbone.size]
         self.size = backbone.size
         return backbone
 
@@ -239,7 +248,8 @@ class _Images(_Encoder):
 
     def state(self) -> _State:
         about, tensors = super().state()
-        return {"source": about["source"] | {"size": self.size, "scale": self.scale}}, tensors
+        own = {name: getattr(self, name) for name in ("size", "scale", "preparation", "legacy")}
+        return {"source": about["source"] | own}, tensors
 
 # %% ../../nbs/4_data/21_encoders.ipynb #60a42ef1
 _TEXT_FAULTS = {"empty": "are empty", "cut": "are too long for the encoder, and are cut short"}
@@ -264,7 +274,7 @@ class _Texts(_Encoder):
         if named:
             self._hold_to(_fingerprint(network))
         self._restored(network)
-        self.unit_length = type(network.model[-1]).__name__ == "Normalize"
+        self.unit_length = network.has_unit_length
         return network
 
     @cached_property
@@ -296,7 +306,16 @@ class _Texts(_Encoder):
         return found
 
     def raw(self, inputs: Sequence) -> Tensor:
-        return self.network.tokens(inputs)
+        tokens = self.network.tokens(inputs)
+        with torch.no_grad():
+            tuned = self.network.eval()(tokens[:_AT_ONCE].to(self.network.model.device)).cpu()
+        predicted = self(list(inputs[:_AT_ONCE]))
+        if tuned.shape != predicted.shape or (tuned - predicted).norm() > 0.01 * predicted.norm():
+            raise ValueError(
+                "this text encoder can't be fine-tuned: from its tokens alone it gives other"
+                " vectors than from the texts. Use it frozen, without finetune."
+            )
+        return tokens
 
     def _embedded(self, inputs: list) -> Tensor:
         embed = self._mean if self.pooling == "mean" else self.network.embed
@@ -340,6 +359,15 @@ class _Tensors(_Encoder):
         return torch.cat([self.network.eval()(batch.to(device)).cpu() for batch in batches])
 
 # %% ../../nbs/4_data/21_encoders.ipynb #853b4a6d
+def _are_texts(X: Any) -> bool:
+    first = None if _is_matrix(X) else _entries(X, None)[0]
+    if not isinstance(first, str):
+        return False
+    return not (
+        os.path.isfile(first) or Path(first).suffix.lower() in Image.registered_extensions()
+    )
+
+
 def _encoder_for(source: Any, X: Any, size: int | None, progress: bool) -> _Encoder:
     """The featuriser for the estimator's `encoder` argument, with its network loaded."""
     if isinstance(source, _Encoder):
@@ -352,7 +380,8 @@ def _encoder_for(source: Any, X: Any, size: int | None, progress: bool) -> _Enco
     columns = list(map(str, X)) if isinstance(X, pd.DataFrame) and _is_matrix(X) else None
     if not isinstance(source, nn.Module):
         source = str(source)
-        is_text = not _is_for_images(source)
+        for_images = _is_for_images(source)
+        is_text = _are_texts(X) if for_images is None else not for_images
     elif _is_matrix(X) or (getattr(X, "ndim", 0) > 2 and not isinstance(X, Image.Image)):
         return _Tensors(source, columns=columns)
     else:
@@ -377,6 +406,7 @@ def _stored_encoder(
     if kind == "text":
         settings.setdefault("pooling", "mean")  # format 1 had no other
     if kind == "image":
+        settings.setdefault("legacy", True)
         scale = settings.get("scale", "format 1")
         settings["scale"] = tuple(scale) if isinstance(scale, list) else scale
     weights = {

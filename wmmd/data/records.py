@@ -41,8 +41,10 @@ def _as_text(named: Iterable[tuple[str, Any]], path: Path, wanted: set[str]) -> 
     """Each column's name, and below it its trimmed entries."""
     for name, entries in named:
         try:
-            is_chunked = isinstance(entries, pa.ChunkedArray)
-            entries = entries.combine_chunks() if is_chunked else pa.array(entries)
+            entries = entries if isinstance(entries, pa.ChunkedArray) else pa.array(entries)
+            if not isinstance(entries.type, (*_LISTS, pa.BaseExtensionType)):
+                entries = entries.cast(pa.large_string())  # plain strings hold only 2 GiB in all
+            entries = entries.combine_chunks() if isinstance(entries, pa.ChunkedArray) else entries
             entries = entries.storage if isinstance(entries, pa.ExtensionArray) else entries
             parts = (
                 _elements(name, entries) if isinstance(entries.type, _LISTS) else {name: entries}

@@ -58,21 +58,31 @@ class _TextEncoder(nn.Module):
         vectors = self.model.encode(list(place), show_progress_bar=progress)
         return torch.from_numpy(vectors).float()[[place[text] for text in texts]]
 
+    @property
+    def prompt(self) -> str | None:
+        return self.model.prompts.get(self.model.default_prompt_name)
+
+    @property
+    def has_unit_length(self) -> bool:
+        return type(self.model[-1]).__name__ == "Normalize"
+
     def is_cut(self, texts: Sequence[str]) -> np.ndarray:
         """Whether each text has more tokens than the model reads."""
-        prompt = self.model.prompts.get(self.model.default_prompt_name) or ""
-        prompted = [prompt + text for text in texts]
+        prompted = [(self.prompt or "") + text for text in texts]
         return _is_cut(self.model.tokenizer, prompted, self.model.max_seq_length)
 
     def tokens(self, texts: Sequence[str]) -> Tensor:
-        prompt = self.model.prompts.get(self.model.default_prompt_name)
-        found = self.model.preprocess(list(texts), prompt=prompt)
+        found = self.model.preprocess(list(texts), prompt=self.prompt)
         return found["input_ids"].masked_fill(found["attention_mask"] == 0, -1)
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens[:, (tokens >= 0).any(0)]
         batch = {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
-        return self.model(batch)["sentence_embedding"]
+        # What is the same for all texts, such as the prompt's length, comes from any one.
+        shared = self.model.preprocess(["a"], prompt=self.prompt)
+        batch |= {name: value for name, value in shared.items() if not isinstance(value, Tensor)}
+        vectors = self.model(batch)["sentence_embedding"][:, : self.model.truncate_dim]
+        return nn.functional.normalize(vectors) if self.has_unit_length else vectors
 
 # %% ../../nbs/4_data/19_sentences.ipynb #f1ab66a0
 _MOST_TOKENS = 256  # where the default encoder's own recipe stops

@@ -72,7 +72,8 @@ def _columns_in(path: Path, wanted: set[str]) -> tuple[list[pa.Array], str | Non
     kind = next((kind for magic, kind in _NOT_READ.items() if start.startswith(magic)), None)
     if start.startswith(b"PAR1"):
         parquet = pyarrow.parquet.ParquetFile(path)
-        _check_size(path, rows=parquet.metadata.num_rows)
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        _check_size(path, sum(group.total_byte_size for group in groups), parquet.metadata.num_rows)
         return _parquet(parquet, path, wanted), None
     if start.startswith(b"PK\3\4"):
         with zipfile.ZipFile(path) as archive:

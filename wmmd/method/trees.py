@@ -14,6 +14,7 @@ import lightgbm
 import torch
 from torch import Tensor
 
+from .._search.tree_text import checked_trees
 from .lessons import _Lesson
 from .loss import Objective, _Offset
 from .models import Outputs
@@ -106,7 +107,7 @@ class _Forest:
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
         def boosters(target: str) -> list[lightgbm.Booster]:
             names = sorted(name for name in tensors if name.startswith(f"trees/{target}/"))
-            texts = [tensors[name].numpy().tobytes().decode() for name in names]
+            texts = [checked_trees(tensors[name].numpy().tobytes()) for name in names]
             return [lightgbm.Booster(model_str=text) for text in texts]
 
         return cls(boosters("label"), boosters("aux"))

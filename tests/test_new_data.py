@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import wmmd
+from wmmd.data.featurisers import _Table
 
 pytestmark = pytest.mark.usefixtures("brief")
 
@@ -85,27 +86,34 @@ def test_one_row_is_enough_to_settle_the_decimal_mark(X, model, predict):
 
 
 @pytest.mark.parametrize(
-    "column, value, said",
+    "column, value, count, said",
     [
-        ("sex", "other", "3 of 1,000 rows have a category .* such as 'other'"),
-        ("sex", None, "3 of 1,000 rows are empty, where training had none"),
-        ("dose", np.nan, "3 of 1,000 rows are empty"),
-        ("dose", 999.0, "3 of 1,000 rows are far outside .* such as 999"),
-        ("dose", "pending", "3 of 1,000 rows are not numbers .* such as 'pending'"),
+        ("sex", "other", 10, "have a category .* such as 'other'"),
+        ("sex", None, 10, "are empty, where training had none"),
+        ("dose", np.nan, 10, "are empty"),
+        ("dose", np.nan, 999, "are empty"),
+        ("dose", 999.0, 1, "are far outside .* such as 999"),
+        ("dose", "pending", 1, "are not numbers .* such as 'pending'"),
     ],
 )
-def test_a_few_odd_cells_are_reported(X, model, predict, column, value, said):
-    new = X.assign(**{column: X[column].astype(object).mask(X.index < 3, value).infer_objects()})
-    with pytest.warns(UserWarning, match=f"column '{column}': {said}"):
+def test_odd_cells_are_reported(X, model, predict, column, value, count, said):
+    entries = X[column].astype(object).mask(X.index < count, value).infer_objects()
+    new = X.assign(**{column: entries})
+    with pytest.warns(UserWarning, match=f"column '{column}': {count} of 1,000 rows {said}"):
         model.predict(new)
-    assert f"column '{column}': 3 of 1,000 rows" in predict(new.to_csv(index=False))[1]
+    assert f"column '{column}': {count} of 1,000 rows" in predict(new.to_csv(index=False))[1]
+
+
+def test_odd_cells_that_chance_explains_are_only_logged(X, model, caplog):
+    with warnings.catch_warnings(action="error"), caplog.at_level("INFO", "wmmd"):
+        model.predict(X.assign(dose=X.dose.mask(X.index < 2)))
+    assert "column 'dose': 2 of 1,000 rows are empty" in caplog.text
 
 
 UNUSABLE = {
     "sex": lambda X: X.sex.str[0].str.upper(),
     "stage": lambda X: X.stage.astype(int) + 10,
-    "dose": lambda X: X.dose * np.nan,
-    "cost": lambda X: X.cost / 10_000,
+    "cost": lambda X: np.where(X.cost > 3000, "high", "low"),
 }
 
 
@@ -133,7 +141,7 @@ def test_columns_are_matched_whatever_the_type_of_their_names(X, patients):
 def test_an_array_is_held_to_its_range_too(X, patients, tmp_path):
     array = X[["dose", "cost"]].to_numpy()
     wmmd.InvariantClassifier("plain").fit(array, patients.diagnosis, patients.site).save(tmp_path)
-    with pytest.raises(ValueError, match="column '0': 1,000 of 1,000 rows are far outside"):
+    with pytest.warns(UserWarning, match="column '0': 1,000 of 1,000 rows are far outside"):
         wmmd.load(tmp_path).predict(array[:, ::-1])
 
 
@@ -148,3 +156,59 @@ def test_a_pipeline_that_ignores_unknown_categories_is_watched(X, patients):
     for column in ("sex", "stage", "cost"):
         with pytest.raises(ValueError, match=f"column '{column}'"):
             model.predict(X.assign(**{column: UNUSABLE[column]}))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda days: days.strftime("%Y-%m"),
+        lambda days: days.strftime("%b %y"),
+        lambda days: days.year,
+        lambda days: days.to_julian_date(),
+        lambda days: days.to_period("Q").astype(str),
+    ],
+)
+def test_later_dates_get_a_warning(X, patients, form):
+    old, new = (pd.date_range(start, periods=1000) for start in ("2021-01-01", "2027-01-01"))
+    model = wmmd.InvariantClassifier("plain")
+    model.fit(X.assign(seen=form(old)), patients.diagnosis, patients.site)
+    with pytest.warns(UserWarning, match="column 'seen'"):
+        assert len(model.predict(X.assign(seen=form(new)))) == 1000
+
+
+@pytest.mark.parametrize("width, rows", [(5, 1), (5, 3000), (300, 200)])
+def test_rows_like_the_training_rows_seldom_get_a_warning(width, rows):
+    rng = np.random.default_rng(0)
+
+    def drawn(rows):
+        values = rng.standard_t(3, (rows, width))
+        return pd.DataFrame(values).mask(rng.random(values.shape) < 0.004)
+
+    tables = (_Table.learn(drawn(250)) for _ in range(100))
+    assert sum(bool(table.mismatches(table.read(drawn(rows)))) for table in tables) <= 5
+
+
+def test_a_column_that_is_not_read_is_not_held_to_training(X, patients):
+    picked = make_column_transformer((StandardScaler(), ["dose", "cost"]))
+    model = wmmd.InvariantClassifier(estimator=make_pipeline(picked, LogisticRegression()))
+    expected = model.fit(X, patients.diagnosis, patients.site).predict_proba(X)
+    recoded = X.assign(sex=UNUSABLE["sex"], stage=UNUSABLE["stage"], smokes="?", extra=1)
+    for new in (recoded, X[["cost", "dose"]]):
+        with warnings.catch_warnings(action="error"):
+            np.testing.assert_array_equal(model.predict_proba(new), expected)
+    with pytest.raises(ValueError, match=r"lacks the columns \['dose'\]"):
+        model.predict(X.drop(columns="dose"))
+
+
+def test_texts_that_are_empty_or_cut_short_are_counted(patients):
+    y, aux = patients.diagnosis[:80], patients.site[:80]
+    notes = pd.Series([f"The patient is {label}." for label in y])
+    long = "This form is private. " * 80 + notes
+    model = wmmd.InvariantClassifier("plain", encoder="sentence-transformers/all-MiniLM-L6-v2")
+    with pytest.warns(UserWarning, match="2 of 80 training texts are empty"):
+        model.fit(notes.mask(notes.index < 2), y, aux)
+    assert "2 of 80 training texts are empty." in model.notes_
+    with pytest.warns(UserWarning, match="(?s)9 of 12 rows are empty.*3 of 12 rows are too long"):
+        model.predict([*long[:3], *[" "] * 9])
+    with warnings.catch_warnings(action="error"):
+        model.predict(["", *notes[:40]])

@@ -138,13 +138,13 @@ class _Numerals:
         mark = marks[0]
         doubtful = self.is_numeral & _matches(self.bare, "[.,]")
         if len(marks) == 2 and doubtful.any():
-            readings = {mark: _under(self.bare.filter(doubtful), mark) for mark in marks}
+            readings = {mark: _under(self.bare.filter(pa.array(doubtful)), mark) for mark in marks}
             if (chosen := decimal(readings) if callable(decimal) else decimal) is None:
                 problem = "could have a decimal mark or a thousands mark: give --decimal"
                 raise _error_at(self.entries, doubtful[self.place].argmax(), problem)
             mark = chosen
         values = np.full(len(self.bare), np.nan)
-        values[self.is_numeral] = _under(self.bare.filter(self.is_numeral), mark)
+        values[self.is_numeral] = _under(self.bare.filter(pa.array(self.is_numeral)), mark)
         return (values / np.where(_matches(self.text, "%"), 100, 1))[self.place]
 
 # %% ../../nbs/4_data/09_numerals.ipynb #b22e50aa

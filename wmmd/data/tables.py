@@ -192,8 +192,9 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     is_text = [isinstance(kind, pd.StringDtype) for kind in table.dtypes]
     arrays = (entries.array for _, entries in table.items())
     texts = [a if text else a.astype("string") for a, text in zip(arrays, is_text, strict=True)]
-    columns = [pa.chunked_array(text.__arrow_array__()).combine_chunks() for text in texts]
-    entries = _defused(pa.chunked_array([c.cast(pa.large_string()) for c in columns]))
+    columns = [pa.array(text).cast(pa.large_string()) for text in texts]
+    chunks = [chunk for column in columns for chunk in getattr(column, "chunks", [column])]
+    entries = _defused(pa.chunked_array(chunks, pa.large_string()))
     entries = entries.combine_chunks()
     rows = len(table)
     safe = pa.table({str(k): entries.slice(k * rows, rows) for k in range(len(columns))})

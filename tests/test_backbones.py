@@ -29,7 +29,7 @@ def pooled(model, pixels):
 
 
 def unmasked(model, pixels):
-    model.config.mask_ratio = 0
+    model.config.mask_ratio = 0.0
     return model(pixel_values=pixels).last_hidden_state[:, 0]
 
 

@@ -160,7 +160,7 @@ def worst_cell_offsets(logits: Tensor, rows: Rows) -> Tensor:
     return _minimise(worst_error, rows.classes)
 
 # %% ../../nbs/2_method/19_correction.ipynb #6fd291e5
-_MAX_COST = 0.03  # of balanced accuracy
+_MAX_COST = 0.05  # of accuracy, lost by the average class
 _STEPS_BACK = 20
 
 
@@ -177,6 +177,7 @@ def _affordable_offsets(logits: Tensor, rows: Rows, prior: Tensor) -> tuple[Tens
     at_first = _class_accuracies(logits + even, rows)
     for share in torch.linspace(1, 0, _STEPS_BACK + 1).tolist():
         offsets = even.lerp(wanted, share)
-        if _class_accuracies(logits + offsets, rows).nanmean() >= at_first.nanmean() - _MAX_COST:
+        lost = (at_first - _class_accuracies(logits + offsets, rows)).clamp_min(0)
+        if lost.nanmean() <= _MAX_COST:
             break
     return offsets, None if share == 1 else int(at_first.nan_to_num(1).argmin())

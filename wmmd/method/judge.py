@@ -66,14 +66,15 @@ def judge(
 
 # %% ../../nbs/2_method/21_judge.ipynb #81e76f5e
 _OUTDONE = 0.005  # the worst-shift AUROC that passing the test may cost
-_LUCKY_ROWS = 10  # so a lead of 0.017 counts on 600 rows, and one of 0.0017 on 6,000
+_LUCK = 2.0  # so a tenth of the error must go on 400 rows, and a hundredth on 40,000
 
 
 def _outdone(alive: pd.DataFrame) -> pd.Series:
     figure = alive["worst_shift"]
     if "model" in alive:
         linear = alive["model"] == "linear"
-        if figure.max() < figure[linear].max() + _LUCKY_ROWS / alive["rows"].max():
+        best = figure[linear].max()
+        if figure.max() < best + (1 - best) * _LUCK / alive["rows"].max() ** 0.5:
             figure = figure.where(linear, -np.inf)
     return figure < figure.max() - _OUTDONE
 
@@ -103,6 +104,10 @@ def invariant_rule(table: pd.DataFrame) -> Selection:
             " this one has the lowest loss of those that leak least."
         )
     winner = pool["loss"].idxmin()
+    if "model" in table and "worst_shift" in table:
+        best = table.loc[usable(table[~table["collapsed"]])["worst_shift"].idxmax()]
+        if best["outdone"]:
+            reason += f" A flexible model ({best['model']}) led the linear ones, but by too little for so few rows."
     invariant: bool | None = bool(table.loc[winner, "passed"])
     if invariant and table.loc[winner, "underpowered"]:
         invariant = None

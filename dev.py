@@ -1,7 +1,7 @@
 """Set up `.venv` with nothing but Python, and run one task in it.
 
 python dev.py demo    remove most of a shortcut from embedded digits
-python dev.py test    nbdev_test and pytest
+python dev.py test    nbdev_test and pytest; with --all, the exhaustive tests too
 python dev.py lint    ruff, mypy, and a check that wmmd/ is what the notebooks export
 python dev.py lab     open the notebooks in JupyterLab
 """
@@ -41,7 +41,8 @@ def test() -> None:
     # Notebooks run side by side, and threads that wait for a busy core are very slow.
     run("nbdev_test", "--timing", OMP_NUM_THREADS="1")
     workers = str(min(4, os.cpu_count() or 1))
-    run("pytest", "-q", "-rs", "--durations=10", "-n", workers, OMP_NUM_THREADS="1")
+    chosen = [] if "--all" in sys.argv else ["-m", "not exhaustive"]
+    run("pytest", "-q", "-rs", "--durations=10", "-n", workers, *chosen, OMP_NUM_THREADS="1")
 
 
 def lint() -> None:
@@ -65,7 +66,7 @@ TASKS = {
 }
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1] not in TASKS:
+    if sys.argv[1:] not in [*([task] for task in TASKS), ["test", "--all"]]:
         sys.exit(__doc__)
     if sys.version_info < (3, 11):  # noqa: UP036 (this script runs before anything is installed)
         sys.exit("wmmd needs Python 3.11 or later")

@@ -1,21 +1,26 @@
 import pickle
 
+import imblearn.pipeline
 import numpy as np
 import pandas as pd
 import pytest
+from catboost import CatBoostClassifier
+from imblearn.over_sampling import SMOTE
 from lightgbm import LGBMClassifier
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, StackingClassifier, VotingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
+from xgboost import XGBClassifier
 
 import wmmd
 
@@ -94,3 +99,75 @@ def test_what_cannot_work_is_refused(patients, settings, message):
         wmmd.InvariantClassifier(**settings).fit(
             patients[FEATURES[:2]], patients.diagnosis, patients.site
         )
+
+
+def lightgbm(**options):
+    return LGBMClassifier(verbose=-1, n_jobs=1, n_estimators=30, num_leaves=4, **options)
+
+
+def xgboost(**options):
+    return XGBClassifier(n_estimators=20, max_depth=2, n_jobs=1, **options)
+
+
+def catboost(**options):
+    quiet = {"verbose": False, "allow_writing_files": False, "thread_count": 1}
+    return CatBoostClassifier(20, depth=2, **quiet, **options)
+
+
+NEIGHBOURS_TOO = [("linear", LogisticRegression()), ("near", KNeighborsClassifier(25))]
+# Each estimator, with the numbers of classes and of sites.
+FITS_ALONE = {
+    "a binary objective": (lightgbm(objective="binary"), 2, 3),
+    "a class count": (lightgbm(objective="multiclass", num_class=3), 3, 2),
+    "a forest": (lightgbm(boosting_type="rf", subsample=0.7, subsample_freq=1), 2, 2),
+    "XGBoost": (xgboost(objective="binary:logistic"), 2, 3),
+    "XGBoost's class count": (xgboost(objective="multi:softprob", num_class=3), 3, 2),
+    "CatBoost": (catboost(loss_function="Logloss", class_weights=[1, 2]), 2, 3),
+    "CatBoost's classes": (catboost(classes_count=3), 3, 2),
+    "priors": (GaussianNB(priors=[0.5, 0.5]), 2, 3),
+    "stacking": (StackingClassifier(NEIGHBOURS_TOO, cv=2), 2, 2),
+    "voting": (VotingClassifier(NEIGHBOURS_TOO, voting="soft"), 2, 2),
+    "SMOTE": (imblearn.pipeline.make_pipeline(SMOTE(), LogisticRegression()), 2, 3),
+}
+
+
+def drawn(classes, sites, agreement, rows=1500):
+    rng = np.random.default_rng(0)
+    y = rng.integers(classes, size=rows)
+    site = np.where(rng.random(rows) < agreement, y % sites, rng.integers(sites, size=rows))
+    return np.c_[rng.normal(2 * y), rng.normal(4 * site)], y, site
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("estimator, classes, sites", FITS_ALONE.values(), ids=FITS_ALONE)
+def test_what_fits_alone_fits_wrapped(estimator, classes, sites):
+    model = wmmd.InvariantClassifier(estimator=estimator).fit(*drawn(classes, sites, 0.75))
+    X, y, site = drawn(classes, sites, 0, rows=6000)
+    unusual = site != y % sites
+    best = 1 - 2 * 0.159 * (classes - 1) / classes  # from the first column alone
+    assert model.score(X[unusual], y[unusual]) > best - 0.07
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("estimator", [xgboost(), lightgbm(), LogisticRegression()])
+def test_a_fold_that_lacks_a_rare_class(estimator):
+    X, y, site = drawn(3, 2, 0)
+    kept = (y != 1) | (np.cumsum(y == 1) <= 4)
+    units = np.where(y == 1, -1, np.arange(len(y)))[kept]  # its rows are one patient's
+    model = wmmd.InvariantClassifier(estimator=estimator).fit(
+        X[kept], y[kept], site[kept], units=units
+    )
+    assert roc_auc_score(y[y != 1] == 2, model.predict_proba(X[y != 1])[:, 2]) > 0.95
+
+
+@pytest.mark.parametrize(
+    "estimator, message",
+    [
+        (lightgbm(early_stopping_round=5), "LGBMClassifier needs an eval_set"),
+        (xgboost(early_stopping_rounds=5), "XGBClassifier needs an eval_set"),
+        (xgboost(objective="binary:logitraw"), "XGBClassifier can't be read as one for each"),
+    ],
+)
+def test_what_cannot_serve_is_refused_by_name(estimator, message):
+    with pytest.raises(ValueError, match=message):
+        wmmd.InvariantClassifier(estimator=estimator).fit(*drawn(2, 2, 0.5))

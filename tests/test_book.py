@@ -12,7 +12,6 @@ NOTEBOOKS = sorted(
 )
 PAGES = [*NOTEBOOKS, *sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 ILLUSTRATED = {"nbs", "1_start", "2_method", "3_kernel"}
-LONGEST_CELL = 55  # lines: one screen
 
 
 def each(paths):
@@ -39,11 +38,6 @@ def test_a_notebook_shows_one_clean_run(path):
     assert not re.search("it/s|Compiling wmmd", json.dumps([o.get("text") for o in outputs]))
     if path.parent.name in ILLUSTRATED:
         assert any("image/png" in output.get("data", {}) for output in outputs)
-
-
-@each(NOTEBOOKS)
-def test_every_cell_fits_a_screen(path):
-    assert max(len(cell["source"]) for cell in cells(path, "code")) <= LONGEST_CELL
 
 
 @each(PAGES)

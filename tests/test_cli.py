@@ -265,3 +265,39 @@ def test_smoke_profile(cli):
     printed = cli("reproduce", "--profile", "smoke", "--workers", 1)
     assert "wMMD-reg-T" in printed and "INCOMPLETE" not in printed
     assert pd.read_csv("runs/smoke/candidates.csv")["auroc_0.1"].notna().sum() == 168
+
+
+def test_a_run_deletes_only_what_it_wrote(cli, scans, tmp_path):
+    theirs = [
+        "jobs/mine.sh",
+        "jobs/unfinished/a.safetensors",
+        ".lock",
+        ".current",
+        ".publishing-1/a",
+    ]
+    theirs += ["weights-0123456789ab.safetensors"]
+    for name in theirs:
+        (tmp_path / "m" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "m" / name).write_text("mine")
+    tune = "--finetune", "--epochs", 1, "--method", "plain"
+    cli("fit", "scans.csv", *ROLES, *SMALL, *tune, "--out", "m")
+    wmmd.load("m").save("m")
+    assert {(tmp_path / "m" / name).read_text() for name in theirs} == {"mine"}
+    assert len([path for path in (tmp_path / "m/jobs").rglob("*") if path.is_file()]) == 2
+
+
+def test_audits_that_start_together_get_two_folders(cli, patients, monkeypatch, tmp_path):
+    from wmmd.app import scores
+
+    patients.to_csv("t.csv", index=False)
+    audit_table, waiting = scores.audit_table, ["reading"]
+
+    def with_another_run_meanwhile(*arguments, **options):
+        if waiting:
+            cli("audit", "t.csv", *ROLES, "--score", waiting.pop())
+        return audit_table(*arguments, **options)
+
+    monkeypatch.setattr(scores, "audit_table", with_another_run_meanwhile)
+    cli("audit", "t.csv", *ROLES, "--score", "marker")
+    first, second = (metrics(f"runs/{name}")["models"]["model"] for name in ("audit", "audit-2"))
+    assert first["verdict"] != second["verdict"] == "leaks"

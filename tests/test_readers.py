@@ -4,6 +4,8 @@ import io
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -196,3 +198,18 @@ def test_folders_that_are_refused(tmp_path, files, message):
         (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         _folder_table(tmp_path, True)
+
+
+@pytest.mark.exhaustive
+def test_a_parquet_text_column_over_2_gib(tmp_path):
+    notes = pa.chunked_array([pa.array([f"{k} " + "a" * 2**20] * 110) for k in range(20)])
+    pyarrow.parquet.write_table(pa.table({"note": notes}), tmp_path / "t.parquet", 110)
+    lengths = read_table(tmp_path / "t.parquet")["note"].str.len()
+    assert len(lengths) == 2200 and lengths.sum() > 2**31
+
+
+def test_the_limit_counts_a_parquet_file_decompressed(tmp_path, monkeypatch):
+    pd.DataFrame({"note": [f"{k} " + "a" * 10_000 for k in range(100)]}).to_parquet(tmp_path / "t")
+    monkeypatch.setattr("wmmd.data.tables.MAX_BYTES", 5 * (tmp_path / "t").stat().st_size)
+    with pytest.raises(ValueError, match="over the limit"):
+        read_table(tmp_path / "t")

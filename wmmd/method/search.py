@@ -198,7 +198,7 @@ def conclude(
         name = hard_class if classes is None else classes[hard_class]
         notes.append(
             f"Class {name!r} is too hard to serve as well as the others, so the thresholds stop"
-            " short of the best for the worst group. That would cost too much balanced accuracy."
+            " short of the best for the worst group. That would cost the other classes too much."
         )
     return selection, readout, prior, notes
 

@@ -63,7 +63,7 @@ def test_fit_warns_when_its_winner_fails_the_test(rng):
     assert model.invariant_ is False and "failed its invariance test" in str(caught[-1].message)
 
 
-def test_an_estimator_learns_from_rows_with_no_aux(patients, rng):
+def test_an_estimator_learns_from_rows_with_no_aux(patients):
     sizes = []
 
     class Counting(LogisticRegression):
@@ -71,10 +71,10 @@ def test_an_estimator_learns_from_rows_with_no_aux(patients, rng):
             sizes.append(np.count_nonzero(sample_weight))
             return super().fit(X, y, sample_weight)
 
-    site = patients.site.mask(rng.random(1000) < 0.8)
+    site = patients.site.mask(patients.index % 5 > 0)
     model = wmmd.InvariantClassifier("reweighted", estimator=Counting())
     model.fit(patients[["marker", "reading"]], patients.diagnosis, site)
-    assert max(sizes) > 900  # all 800 with no aux, and two folds of the rest
+    assert max(sizes) == 667  # two folds of three, of which 133 rows have an aux
 
 
 def test_a_fine_tune_learns_from_rows_with_no_aux(rng):

@@ -162,6 +162,7 @@ def worst_cell_offsets(logits: Tensor, rows: Rows) -> Tensor:
 # %% ../../nbs/2_method/19_correction.ipynb #6fd291e5
 _MAX_COST = 0.05  # of accuracy, lost by the average class
 _STEPS_BACK = 20
+_CALLED_LESS = (0.0, 1.0, 2.0, 4.0)  # logits taken off the hardest class
 
 
 def _class_accuracies(logits: Tensor, rows: Rows) -> Tensor:
@@ -174,10 +175,13 @@ def _affordable_offsets(logits: Tensor, rows: Rows, prior: Tensor) -> tuple[Tens
     """Offsets for logits that are calibrated for `prior`, and any class that asked too much."""
     wanted = worst_cell_offsets(logits, rows)
     even = -prior.clamp_min(1e-30).log().where(prior > 0, 0)
-    at_first = _class_accuracies(logits + even, rows)
+    hardest = _class_accuracies(logits + even, rows).nan_to_num(1).argmin()
+    starts = [even - less * (torch.arange(rows.classes) == hardest) for less in _CALLED_LESS]
+    start = max(starts, key=lambda start: float(_class_accuracies(logits + start, rows).nanmean()))
+    at_first = _class_accuracies(logits + start, rows)
     for share in torch.linspace(1, 0, _STEPS_BACK + 1).tolist():
-        offsets = even.lerp(wanted, share)
+        offsets = start.lerp(wanted, share)
         lost = (at_first - _class_accuracies(logits + offsets, rows)).clamp_min(0)
         if lost.nanmean() <= _MAX_COST:
             break
-    return offsets, None if share == 1 else int(at_first.nan_to_num(1).argmin())
+    return offsets, None if share == 1 else int(hardest)

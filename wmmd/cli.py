@@ -45,15 +45,16 @@ def _claim(args: argparse.Namespace, *results: str) -> Iterator[Path]:
         return
     Path("runs").mkdir(exist_ok=True)
     for k in count(1):
-        args.out = Path("runs", f"{args.command}-{k}" if k > 1 else args.command)
+        folder = Path("runs", f"{args.command}-{k}" if k > 1 else args.command)
         with suppress(FileExistsError):
-            args.out.mkdir()
+            folder.mkdir()
             break
+    args.out = folder
     try:
-        yield args.out
+        yield folder
     finally:
         with suppress(OSError):
-            args.out.rmdir()  # if the run wrote nothing
+            folder.rmdir()  # if the run wrote nothing
 
 # %% ../nbs/plumbing/07_cli.ipynb #8ceb0054
 def _show(table: "pd.DataFrame") -> None:

@@ -30,7 +30,7 @@ def as_pandas(values: Any) -> Any:
     return converted.rename(converted.name or None) if converted.ndim == 1 else converted
 
 # %% ../../nbs/plumbing/06_frames.ipynb #922c9f60
-def in_library(values: Any, library: str | None) -> Any:
+def in_library(values: Any, library: Any) -> Any:
     """A pandas frame as one of the `library` that `frame_library` named."""
     if library is None or not isinstance(values, pd.DataFrame):
         return values

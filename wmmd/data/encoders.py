@@ -150,7 +150,7 @@ class _Encoder(_Network):
     def state(self) -> _State:
         name = self.source if isinstance(self.source, str) else None
         weights = self.weights or ({} if name else self.network.state_dict())
-        source = {"kind": self.kind, "backbone": name, "column": self.column}
+        source: dict[str, Any] = {"kind": self.kind, "backbone": name, "column": self.column}
         source |= {"fingerprint": self.fingerprint, "columns": self.columns}
         # Copies, since safetensors refuses weights that are tied.
         return {"source": source}, {f"encoder/{k}": v.clone() for k, v in weights.items()}

@@ -137,7 +137,7 @@ def _out_of_range(check: _Check, values: np.ndarray) -> list[_Mismatch]:
     if is_shrunk and 0.5**present < check.level and not is_code:
         said = f"all values are under a tenth of the training median, {column.median:g}"
         return [_Mismatch(said, max(0, outside.mean() - usual))]
-    is_sure = far.any() and _is_beyond_tail(check, values, low, high)
+    is_sure = bool(far.any()) and _is_beyond_tail(check, values, low, high)
     found = check(far, usual, f"are far outside {span}", float(values[far.argmax()]), is_sure)
     if found and is_code:
         is_fatal = _is_recoded(list(np.unique(values[far])), far.sum() / present - usual, present)

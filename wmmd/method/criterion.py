@@ -239,6 +239,7 @@ class InvariantLoss(nn.Module):
     `torch.nn.CrossEntropyLoss`. In `eval()`, an aux value that training lacks counts as unknown.
     """
 
+    paper: bool
     ignore_index: int = -100  # for a criterion that was pickled without these
     label_smoothing: float = 0.0
 

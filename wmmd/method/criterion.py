@@ -195,20 +195,28 @@ def _eased_in(penalty: Tensor, contrasts: Tensor, ignored: Tensor) -> Tensor:
 
 # %% ../../nbs/2_method/11_criterion.ipynb #1cf921de
 def _batch_loss(
-    logits: Tensor, batch: Rows, table: Tensor, like: Objective, criterion: "InvariantLoss"
+    logits: Tensor,
+    batch: Rows,
+    table: Tensor,
+    like: Objective,
+    *,
+    paper: bool,
+    training: bool,
+    label_smoothing: float,
 ) -> Tensor:
     ignored = batch.y < 0
     weights = (~ignored).to(logits.dtype)
     adjusted = logits
-    if criterion.paper:
-        unknown = 0.0 if criterion.training else 1.0  # or a new site would have no loss at all
+    if paper:
+        unknown = 0.0 if training else 1.0  # or a new site would have no loss at all
         weights = weights * table[batch.aux, batch.y].masked_fill(batch.aux < 0, unknown)
     else:
         spare_logits = logits.shape[1] - table.shape[1]
         adjusted = logits + nn.functional.pad(table[batch.aux], (0, spare_logits))
     with torch.autocast(logits.device.type, enabled=False):
-        options: dict[str, Any] = {"ignore_index": -1, "label_smoothing": criterion.label_smoothing}
-        losses = nn.functional.cross_entropy(adjusted, batch.y, reduction="none", **options)
+        losses = nn.functional.cross_entropy(
+            adjusted, batch.y, reduction="none", ignore_index=-1, label_smoothing=label_smoothing
+        )
         loss = (weights * losses).sum() / weights.sum().clamp_min(1e-30)
         if not like.alpha:
             return loss
@@ -239,7 +247,6 @@ class InvariantLoss(nn.Module):
     `torch.nn.CrossEntropyLoss`. In `eval()`, an aux value that training lacks counts as unknown.
     """
 
-    paper: bool
     ignore_index: int = -100  # for a criterion that was pickled without these
     label_smoothing: float = 0.0
 
@@ -293,4 +300,12 @@ class InvariantLoss(nn.Module):
         if self.distributed and _in_process_group():
             logits, z, y, aux = gather_rows([logits, z, y, aux])
         table = self.by_cell.to(logits)
-        return _batch_loss(logits, Rows(z, y, aux, classes), table, like, self)
+        return _batch_loss(
+            logits,
+            Rows(z, y, aux, classes),
+            table,
+            like,
+            paper=self.paper,
+            training=self.training,
+            label_smoothing=self.label_smoothing,
+        )

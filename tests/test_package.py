@@ -41,3 +41,21 @@ sys.exit(wmmd.cli.main("fit t.csv --label diagnosis --aux site --method reweight
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
     assert (tmp_path / "m" / "model.json").exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="pyarrow 15 has no wheel for this Python")
+def test_the_oldest_pyarrow_and_pandas(tmp_path):
+    oldest = ["pyarrow==15.0.0", "pandas==2.2.0", "numpy==1.26.4", "scipy==1.13.1", "contourpy<1.3"]
+    install = [sys.executable, "-m", "pip", "--quiet", "install", "--target", tmp_path]
+    subprocess.run([*install, *oldest], check=True)
+    tests = [
+        "tests/test_new_data.py",
+        "tests/test_readers.py",
+        "-k",
+        "not (texts or seldom or gib)",
+    ]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *tests], check=True, cwd=ROOT, env=environment
+    )

@@ -45,7 +45,7 @@ def candidates_for(method: Method) -> list[Objective]:
     return method._objectives(_GRID)
 
 # %% ../../nbs/5_app/05_finetune.ipynb #5d330ffd
-_JOB_VERSION = 1  # raise it when a change alters what the job computes
+_JOB_VERSION = 2  # raise it when a change alters what the job computes
 
 
 @dataclass(frozen=True)

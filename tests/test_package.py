@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 LAYERS = ["device", "files", "together", "progress", "spellings", "_files", "jobs", "kernel"]
 LAYERS += ["_search", "method", "_audit", "data", "_featurisers", "datasets", "app", "paper", "cli"]

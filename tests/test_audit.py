@@ -172,22 +172,22 @@ def test_the_search_and_the_report_of_a_fit_get_the_units(cli, patients, monkeyp
     assert sum(cell["units"] for cell in metrics("m")["models"]["auto"]["cells"]) == 40
 
 
-def test_a_handful_of_rows_decide_neither_curve_nor_worst_group(rng):
+def test_a_handful_of_rows_are_the_worst_group_only_if_surely_worse(rng):
     table = study(rng, [1500, 1500, 1500, 12], [0.3, 0.5, 0.6, 0.9])
     tiny = table["site"] == "S3"
     wrong = audited(table.assign(score=table["score"].mask(tiny, -table["score"])))
     right = audited(table)
-    assert wrong.worst_group_accuracy == right.worst_group_accuracy > 0.75
+    assert wrong.worst_group_accuracy == 2 / 9 and right.worst_group_accuracy > 0.75
     assert (wrong.curve - right.curve).abs().max() < 0.01
-    assert re.search(r"rests on \d{3} rows", wrong.as_json()["worst_group_rests_on"])
-    assert "A smaller group does worse" in wrong.as_json()["worst_group_rests_on"]
+    assert re.search(r"rests on \d{3} rows", right.as_json()["worst_group_rests_on"])
+    assert "site = S3. It rests on 9 rows" in wrong.as_json()["worst_group_rests_on"]
 
 
 def test_a_perfect_small_group_does_no_worse(rng):
     table = study(rng, [200, *range(8, 40, 2)])
     found = wmmd.audit(table["score"] + 10 * (2 * table["y"] - 1), table["y"], table["site"])
     assert (found.cells["accuracy_high"] == 1).all()
-    assert "does worse" not in found.as_json()["worst_group_rests_on"]
+    assert found.worst_group_accuracy == 1
 
 
 @pytest.mark.parametrize(

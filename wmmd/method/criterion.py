@@ -265,7 +265,7 @@ class InvariantLoss(nn.Module):
         super().__init__()
         if objective not in ("auto", "paper"):
             raise ValueError(f"objective must be 'auto' or 'paper', not {objective!r}")
-        if not (isinstance(label_smoothing, Real) and 0 <= label_smoothing <= 1):
+        if not (isinstance(label_smoothing, int | float | np.number) and 0 <= label_smoothing <= 1):
             raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}")
         self.ignore_index = ignore_index
         self.label_smoothing = float(label_smoothing)

@@ -17,8 +17,8 @@ from ..method.shuffles import _Pieces
 from ..method.weights import Rows
 
 # %% ../../nbs/5_app/07_error_rates.ipynb #53fbaaec
-def _accuracy_and_size(right: Tensor, rows: Rows, unit: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each cell's accuracy, and its effective sample size."""
+def _accuracy_and_size(right: Tensor, rows: Rows, unit: Tensor | None) -> tuple[Tensor, ...]:
+    """Each cell's accuracy, and its effective sample size: as estimated, and at least."""
     pieces = _Pieces.of(rows, unit)
     cell = pieces.labels.cell
     size = pieces.size.double()
@@ -31,12 +31,12 @@ def _accuracy_and_size(right: Tensor, rows: Rows, unit: Tensor | None) -> tuple[
     p = total(share * size) / count
     variance = total((size * (share - p[cell])).square()) / count**2
     fewest = count**2 / total(size**2)  # if a unit's rows always agreed
-    return p, torch.minimum((p * (1 - p) / variance).nan_to_num(0).maximum(fewest), count)
+    return p, torch.minimum((p * (1 - p) / variance).nan_to_num(0).maximum(fewest), count), fewest
 
 
 def accuracy_intervals(right: Tensor, rows: Rows, unit: Tensor | None) -> pd.DataFrame:
     """The 95% interval of each cell's accuracy."""
-    p, n = _accuracy_and_size(right, rows, unit)
+    p, n, _ = _accuracy_and_size(right, rows, unit)
     z = stats.norm.isf(LEVEL / 2)
     centre = (p + z**2 / (2 * n)) / (1 + z**2 / n)
     margin = z * (p * (1 - p) / n + z**2 / (4 * n**2)).sqrt() / (1 + z**2 / n)
@@ -59,7 +59,7 @@ def _probit(p: np.ndarray, n: np.ndarray, tail: float) -> tuple[np.ndarray, ...]
 
 def error_gaps(right: Tensor, rows: Rows, unit: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
     """How far each cell's error rate is from the rest of its class: as estimated, and at least."""
-    p, n = (v.view(rows.classes, rows.groups) for v in _accuracy_and_size(right, rows, unit))
+    p, _, n = (v.view(rows.classes, rows.groups) for v in _accuracy_and_size(right, rows, unit))
     counts = rows.counts.double()
 
     def over_the_rest(values: Tensor) -> Tensor:

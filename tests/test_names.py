@@ -1,5 +1,6 @@
 """What has names is matched by name, and a name comes back as it was given."""
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -52,6 +53,20 @@ def test_a_frame_of_any_library_in_any_order(patients, table, options):
     np.testing.assert_allclose(found, ours.predict_proba(patients[NUMBERS]), atol=1e-6)
     with pytest.raises(ValueError, match="marker"):
         theirs.predict(table(patients[NUMBERS].rename(columns={"marker": "other"})))
+
+
+@pytest.mark.parametrize("lazy", [pl.LazyFrame, dd.from_pandas])
+@pytest.mark.parametrize("estimator", [None, LogisticRegression()])
+def test_a_lazy_frame_in_any_order(patients, lazy, estimator):
+    def fitted(table):
+        train, held = patients[:800], patients[800:]
+        validation = table(held[NUMBERS[::-1]]), held.diagnosis, held.site
+        model = wmmd.InvariantClassifier("reweighted", estimator=estimator)
+        return model.fit(table(train[NUMBERS]), train.diagnosis, train.site, validation)
+
+    found = fitted(lazy).predict_proba(lazy(patients[NUMBERS[::-1]]))
+    expected = fitted(pd.DataFrame).predict_proba(patients[NUMBERS])
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_a_polars_pipeline_gets_polars(patients):

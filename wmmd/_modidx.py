@@ -15,6 +15,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'wmmd._featurisers.unread.training_values': ( '4_data/unread.html#training_values',
                                                                                         'wmmd/_featurisers/unread.py')},
             'wmmd._files.frames': { 'wmmd._files.frames.as_pandas': ('plumbing/frames.html#as_pandas', 'wmmd/_files/frames.py'),
+                                    'wmmd._files.frames.collected': ('plumbing/frames.html#collected', 'wmmd/_files/frames.py'),
                                     'wmmd._files.frames.frame_library': ('plumbing/frames.html#frame_library', 'wmmd/_files/frames.py'),
                                     'wmmd._files.frames.in_library': ('plumbing/frames.html#in_library', 'wmmd/_files/frames.py')},
             'wmmd._search.copies': { 'wmmd._search.copies.Copier': ('2_method/copies.html#copier', 'wmmd/_search/copies.py'),

@@ -23,7 +23,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
-from .._files.frames import as_pandas
+from .._files.frames import as_pandas, collected
 from ..data.featurisers import _plain
 from ..data.folders import _folder_table
 from ..data.mismatches import _bulleted, _Mismatch
@@ -74,7 +74,7 @@ def _split(whole: _Part, validation: Any, units: Any) -> tuple[list[_Part], Any]
 # %% ../../nbs/5_app/03_arguments.ipynb #b51a2da7
 def _parts(X: Any, y: Any, aux: Any, validation: Any, units: Any) -> tuple[list[_Part], Any]:
     """The training rows and any validation rows, and the units in that order."""
-    parts = [_Part(X, y, aux)]
+    parts = [_Part(*map(collected, (X, y, aux)))]
     if isinstance(X, str | PathLike) and y is None:
         if aux is not None:
             raise ValueError("a folder names its own aux: give both y and aux, or neither")
@@ -88,7 +88,7 @@ def _parts(X: Any, y: Any, aux: Any, validation: Any, units: Any) -> tuple[list[
     elif validation is not None:
         if len(validation) != 3:
             raise ValueError("validation must be (X, y, aux), or a boolean mask over the rows of X")
-        parts.append(_Part(*validation))
+        parts.append(_Part(*map(collected, validation)))
     for part in parts:
         _warn_of_indexes(**part._asdict(), units=units if len(parts) == 1 else None)
     return [part.with_pandas_labels() for part in parts], as_pandas(units)

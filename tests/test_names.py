@@ -69,6 +69,30 @@ def test_a_lazy_frame_in_any_order(patients, lazy, estimator):
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+def test_scores_in_reversed_columns(patients):
+    ill = 1 / (1 + np.exp(-patients.marker))
+    scores = pd.DataFrame(np.c_[ill, 1 - ill], columns=["ill", "well"])
+    found, expected = (
+        wmmd.audit(frame, patients.diagnosis, patients.site)
+        for frame in (scores[["well", "ill"]], scores)
+    )
+    pd.testing.assert_frame_equal(found.cells, expected.cells)
+
+
+@pytest.mark.parametrize("encoder", [None, torch.nn.Identity()])
+def test_arrays_that_run_backwards_in_memory(patients, encoder):
+    """NumPy reverses an axis with a negative stride, which torch doesn't take."""
+    given = patients[NUMBERS], (patients.diagnosis == "ill") * 1, patients.site, [0.3, 0.7]
+    views = [np.flip(np.array(values)) for values in given]
+    logits = torch.linspace(-1, 1, 2000).view(-1, 2)
+
+    def results(X, y, aux, prior):
+        model = wmmd.InvariantClassifier("reweighted", encoder=encoder, class_prior=prior)
+        return model.fit(X, y, aux).predict_proba(X), wmmd.InvariantLoss(y, aux)(logits, y, aux)
+
+    torch.testing.assert_close(results(*views), results(*(view.copy() for view in views)))
+
+
 def test_a_polars_pipeline_gets_polars(patients):
     doubled = FunctionTransformer(lambda frame: frame.with_columns(pl.col("marker") * 2))
     one_hot = make_column_transformer((OneHotEncoder(), ["ward"]), remainder="passthrough")

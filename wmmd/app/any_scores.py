@@ -108,7 +108,7 @@ def _score_table(scores: Any) -> tuple[Tensor, list]:
         raise ValueError(
             f"the score is missing or infinite in {bad.sum()} rows, first in row {bad.idxmax()}"
         )
-    return torch.tensor(table.to_numpy()), list(frame)
+    return torch.from_numpy(np.array(table)), list(frame)
 
 
 def _by_class(scores: Tensor, columns: list, classes: list) -> tuple[Tensor, str]:

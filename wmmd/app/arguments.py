@@ -196,7 +196,7 @@ def _class_shares(prior: Any, training: _Training) -> Tensor:
             given = [values[place] for place in places]
         elif isinstance(prior, Mapping) or names != list(range(len(names))):
             given = []
-    shares = torch.tensor(np.asarray(given, float))
+    shares = torch.from_numpy(np.array(given, float))
     if shares.shape != (len(classes),) or not ((shares > 0) & shares.isfinite()).all():
         raise ValueError(
             f"class_prior must be 'train', 'uniform' or {len(classes)} positive shares,"

@@ -344,7 +344,7 @@ class _Tensors(_Encoder):
         return network
 
     def read(self, X: Any, validate: Callable[..., Any]) -> Tensor:
-        inputs = torch.tensor(_matrix(X, self.columns))
+        inputs = torch.from_numpy(np.array(_matrix(X, self.columns)))
         if not inputs.isfinite().all():
             raise ValueError("X has NaN or infinite values")
         return inputs.float() if inputs.is_floating_point() else inputs

@@ -161,7 +161,7 @@ def _with_columns(logits: Tensor, classes: int) -> Tensor:
 # %% ../../nbs/2_method/11_criterion.ipynb #33292011
 def _batch_labels(y: Any, device: torch.device, classes: int, ignore_index: int) -> Tensor:
     """`y` as whole numbers on the device, with -1 for a row to ignore."""
-    y = (y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))).to(device)
+    y = (y if isinstance(y, Tensor) else torch.from_numpy(np.array(y))).to(device)
     if y.shape[1:] == (1,):
         y = y[:, 0]
     if y.ndim != 1:

@@ -9,12 +9,19 @@ __all__ = ['collected', 'frame_library', 'as_pandas', 'in_library']
 from typing import Any
 
 import narwhals.stable.v1 as nw
+import numpy as np
 import pandas as pd
 
 # %% ../../nbs/plumbing/06_frames.ipynb #771c666d
+def _is_familiar(values: Any) -> bool:
+    """Whether Narwhals needn't be asked. It is slow to say no, and a batch asks once a row."""
+    containers = pd.DataFrame, pd.Series, np.ndarray, list, tuple
+    return isinstance(values, containers) or pd.api.types.is_scalar(values)
+
+
 def collected(values: Any) -> Any:
     """The rows of a lazy frame. Anything else is returned as it is."""
-    if isinstance(values, pd.DataFrame):
+    if _is_familiar(values):
         return values
     if hasattr(type(values), "__dask_graph__"):  # Narwhals leaves Dask to a plug-in
         return values.compute()
@@ -24,7 +31,7 @@ def collected(values: Any) -> Any:
 # %% ../../nbs/plumbing/06_frames.ipynb #45aebe0b
 def frame_library(values: Any) -> str | None:
     """The library whose frame or series this is, unless that is pandas."""
-    if isinstance(values, pd.DataFrame | pd.Series):
+    if _is_familiar(values):
         return None
     found = nw.from_native(values, pass_through=True, eager_only=True, allow_series=True)
     if not isinstance(found, nw.DataFrame | nw.Series):

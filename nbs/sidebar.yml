@@ -12,3 +12,4 @@ website:
       - { section: Your own job, contents: "5_app/*" }
       - { section: The paper, contents: "6_paper/*" }
       - { section: Plumbing, contents: "plumbing/*" }
+      - { section: Appendix, contents: "7_appendix/*" }

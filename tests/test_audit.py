@@ -141,7 +141,7 @@ def test_repeated_patients_on_the_command_line(cli, rng):
         table = study(rng, [50, 50]).rename_axis("patient_id").reset_index()
         table = table.loc[table.index.repeat(10)]
         table.assign(score=rng.normal(table["score"], 0.3)).to_csv("t.csv", index=False)
-        for more in ([], ["--group", "patient_id"]):
+        for more in ([], ["--unit", "patient_id"]):
             cli("audit", "t.csv", *ROLES, "--score", "score", *more, "--out", "a", "--overwrite")
             verdicts.append(metrics("a")["verdict"])
     assert verdicts[::2].count("leaks") == 3 and verdicts[1::2].count("leaks") == 0
@@ -167,7 +167,7 @@ def test_the_search_and_the_report_of_a_fit_get_the_units(cli, patients, monkeyp
 
     monkeypatch.setattr(judge, "permutation_test", spy)
     patients.loc[patients.index[:200].repeat(3)].to_csv("t.csv", index_label="patient")
-    cli("fit", "t.csv", "--label", "diagnosis", "--aux", "site", "--group", "patient", "--out", "m")
+    cli("fit", "t.csv", "--label", "diagnosis", "--aux", "site", "--unit", "patient", "--out", "m")
     assert set(seen) == {(480, 160)}
     assert sum(cell["units"] for cell in metrics("m")["models"]["auto"]["cells"]) == 40
 

@@ -10,8 +10,8 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 
 import wmmd
-from wmmd.data.backbones import _named_backbone, load_backbone, to_pixels
-from wmmd.data.encoders import _encoder_for
+from wmmd._featurisers.backbones import load_backbone, named_backbone, to_pixels
+from wmmd._featurisers.encoders import encoder_featuriser
 
 pytestmark = pytest.mark.usefixtures("brief")
 SIDE = {"height": 64, "width": 64}
@@ -81,7 +81,7 @@ def test_features_are_the_makers(kind, tmp_path):
         expected = KINDS[kind][2](model, processor(PICTURES[:4], return_tensors="pt").pixel_values)
     assert (expected[0] - expected[1]).norm() > 0.01 * expected[0].norm()
     for source in (str(tmp_path), hub.AutoModel.from_pretrained(tmp_path)):
-        encoder = _encoder_for(source, PICTURES, None, False)
+        encoder = encoder_featuriser(source, PICTURES, None, False)
         found = encoder(PICTURES[:4])
         assert (found - expected).norm() < 1e-3 * expected.norm()
         assert torch.equal(found, encoder(PICTURES[:4]))
@@ -95,12 +95,12 @@ def test_a_mended_backbone_has_another_key_in_the_cache(kind, tmp_path):
         hub.MobileViTImageProcessor(
             size=SIDE, crop_size=SIDE, image_mean=[0.0] * 3, image_std=[1.0] * 3
         ).save_pretrained(tmp_path)
-    old = _named_backbone(str(tmp_path), None, "cpu", None, legacy=True)
+    old = named_backbone(str(tmp_path), None, "cpu", None, legacy=True)
     assert old.fingerprint != load_backbone(str(tmp_path)).fingerprint
 
 
 def test_dinov2_is_as_it_was():
-    old = _named_backbone("facebook/dinov2-small", 56, "cpu", None, legacy=True)
+    old = named_backbone("facebook/dinov2-small", 56, "cpu", None, legacy=True)
     new, pixels = load_backbone("facebook/dinov2-small", 56), to_pixels(PICTURES[:2], 56)
     assert new.fingerprint == old.fingerprint and torch.equal(new.embed(pixels), old.embed(pixels))
 
@@ -145,7 +145,7 @@ def test_text_is_fine_tuned_as_it_is_predicted(include_prompt, dimensions):
     module = SentenceTransformer(name, device="cpu", truncate_dim=dimensions, **prompt)
     module[1].include_prompt = include_prompt
     texts = ["a cough", "wheezing all through the night"]
-    encoder = _encoder_for(module, texts, None, False)
+    encoder = encoder_featuriser(module, texts, None, False)
     tuned = encoder.network.eval()(encoder.raw(texts))
     assert tuned.shape == (2, dimensions or 384)
     torch.testing.assert_close(tuned.cpu(), encoder(texts), rtol=0, atol=1e-5)

@@ -9,13 +9,13 @@ import torch
 from PIL import Image
 
 import wmmd
-from wmmd.app.unseen import _leaving_each_out
+from wmmd._featurisers.backbones import Backbone
+from wmmd._report.sections import leave_one_group_out
 from wmmd.cli import main
-from wmmd.data.backbones import Backbone
 from wmmd.method.weights import Rows
 
 ROLES = "--label", "diagnosis", "--aux", "site"
-SMALL = "--image", "file", "--backbone", "resnet18.a1_in1k", "--size", 32
+SMALL = "--image", "file", "--encoder", "resnet18.a1_in1k", "--size", 32
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +106,7 @@ def test_an_audit_with_an_empty_cell_is_no_pass(cli, patients):
         ([*ROLES, "--strength", "1.5"], "strength must be a number from 0 to 1"),
         ([*ROLES, "--strength", "0.5", "--method", "dfr"], "strength needs method 'auto'"),
         ([*ROLES, "--class-prior", "ill=1,healthy=9"], "for ['ill', 'well']"),
-        ([*ROLES, "--image", "ward", "--backbone", "nonesuch"], "unknown backbone"),
+        ([*ROLES, "--image", "ward", "--encoder", "nonesuch"], "unknown backbone"),
     ],
 )
 def test_errors_are_one_line(cli, patients, arguments, message):
@@ -216,7 +216,7 @@ def test_leave_one_out(cli, four_sites, tmp_path):
 
 def test_leave_one_out_drops_a_patient_seen_at_both_sites():
     site, patient = torch.tensor([[0, 0, 1, 1, -1], [7, 8, 8, 9, 5]])
-    _, training, unseen = next(_leaving_each_out(Rows(site, site, site), patient))
+    _, training, unseen = next(leave_one_group_out(Rows(site, site, site), patient))
     assert training.tolist() == [0, 0, 0, 1, 0] and unseen.tolist() == [1, 1, 0, 0, 0]
 
 

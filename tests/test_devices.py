@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import wmmd
+from wmmd._search.learners import _drop_inputs
 from wmmd.data.composites import flip_and_turn
-from wmmd.device import _using, best_device
+from wmmd.device import best_device, using_device
 from wmmd.jobs import Result, run_jobs, stored_result
 from wmmd.method import loss, trainer
-from wmmd.method.learners import _drop_inputs
-from wmmd.method.loss import Objective, _Offset
+from wmmd.method.loss import LogitAdjusted, Objective
 from wmmd.method.models import Heads, Network
 from wmmd.method.weights import Rows, seeded
 from wmmd.paper.experiment import _any_view
@@ -39,7 +39,7 @@ class NoWaiting(TorchDispatchMode):
 def test_no_step_waits_for_the_device(monkeypatch, kind, rows_there):
     device = "cuda" if torch.cuda.is_available() else "meta"
     objectives = [
-        _Offset(alpha=1, on="logits", conditional=True, relative=True),
+        LogitAdjusted(alpha=1, on="logits", conditional=True, relative=True),
         Objective(dro=0.1),
         Objective(alpha=1, l2=0.1),
     ]
@@ -102,7 +102,7 @@ class Where:
 
 
 def test_local_workers_are_told_the_device(tmp_path):
-    with _using("cpu:0"):
+    with using_device("cpu:0"):
         run_jobs([Where("a"), Where("b")], tmp_path, workers=2)
     assert [stored_result(tmp_path, key).records for key in "ab"] == [[{"device": "cpu:0"}]] * 2
 

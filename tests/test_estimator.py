@@ -14,8 +14,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import wmmd
+from wmmd._search.correction import fit_readout
 from wmmd.method import search
-from wmmd.method.correction import fit_readout
 from wmmd.method.metrics import auroc
 from wmmd.method.weights import Rows
 

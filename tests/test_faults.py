@@ -16,12 +16,12 @@ import torch
 import toy_sweep
 from torch import nn
 
-from wmmd.app.finetune import finetune
+from wmmd._released.adapters import finetune
+from wmmd._search.methods import METHODS
 from wmmd.jobs import run_jobs, stored_result
 from wmmd.method import trainer
 from wmmd.method.loss import Objective
 from wmmd.method.models import Network
-from wmmd.method.search import METHODS
 from wmmd.method.weights import Rows, seeded
 from wmmd.paper.experiment import gather
 from wmmd.paper.protocol import PROFILES

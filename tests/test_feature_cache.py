@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
-from wmmd.data.backbones import load_backbone
-from wmmd.data.features import image_features
+from wmmd._featurisers.backbones import load_backbone
+from wmmd._featurisers.feature_cache import image_features
 
 
 @pytest.fixture(scope="module")

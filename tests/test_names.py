@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import wmmd
-from wmmd.data.tables import read_table, write_table
+from wmmd._files.tables import read_table, write_table
 
 pytestmark = pytest.mark.usefixtures("brief")
 NUMBERS = ["marker", "reading"]
@@ -148,7 +148,7 @@ def test_case_is_merged_in_a_file_unless_kept(genes, cli, tmp_path):
     assert merged.categories == ["aa", "B"] and sorted(kept.categories) == ["AA", "Aa", "B", "aa"]
 
 
-@pytest.mark.parametrize("flag", ["--label", "--group", "--split", "--image", "--text"])
+@pytest.mark.parametrize("flag", ["--label", "--unit", "--split", "--image", "--text"])
 def test_a_flag_for_one_column_refuses_a_second(flag, capsys):
     from wmmd.cli import main
 

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import wmmd
-from wmmd.data.featurisers import _Table
+from wmmd._featurisers.tabular import TableFeaturiser
 
 pytestmark = pytest.mark.usefixtures("brief")
 
@@ -184,7 +184,7 @@ def test_rows_like_the_training_rows_seldom_get_a_warning(width, rows):
         values = rng.standard_t(3, (rows, width))
         return pd.DataFrame(values).mask(rng.random(values.shape) < 0.004)
 
-    tables = (_Table.learn(drawn(250)) for _ in range(100))
+    tables = (TableFeaturiser.learn(drawn(250)) for _ in range(100))
     assert sum(bool(table.mismatches(table.read(drawn(rows)))) for table in tables) <= 5
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from wmmd.together import _together
+from wmmd.files import atomic_folder
 
 NAMES = "metrics.json", "model.json", "report.html"
 RELEASED = Path(__file__).with_name("encoder_models_format_1")
@@ -22,7 +22,7 @@ class Killed(BaseException):
 
 
 def publish(folder, run):
-    with _together(folder) as staging:
+    with atomic_folder(folder) as staging:
         for name in NAMES:
             (staging / name).write_text(run)
 

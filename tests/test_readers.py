@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from wmmd._files.numbers import decimal_mark, numbers
+from wmmd._files.spellings import label_column
+from wmmd._files.tables import find_column, folder_table, read_table
 from wmmd.data import images, tables
-from wmmd.data.folders import _folder_table
-from wmmd.data.tables import find_column, read_table
-from wmmd.data.values import decimal_mark, labels, numbers
 
 LABELS = ["NA", "007", "Zürich", "a, b", 'say "hi"', "x;y", "<b>", "=1+1", "None", "two\nlines"]
 
@@ -69,7 +69,7 @@ def test_tables_read_back(
         path.write_bytes(gzip.compress(data) if form == "csv.gz" else data)
 
     table = read_table(path, ["kind"])
-    assert labels(table[find_column(table, "kind")]).tolist() == names
+    assert label_column(table[find_column(table, "kind")]).tolist() == names
     np.testing.assert_array_equal(
         numbers(table[find_column(table, "dose")], decimal_mark(table)), doses
     )
@@ -181,7 +181,7 @@ def test_a_folder_of_texts_however_they_were_saved(tmp_path, saved):
     for name in ("1.txt", "2.TXT", "scan.dcm", "Thumbs.db"):
         (tmp_path / "north/ill" / name).write_bytes(saved)
     with pytest.warns(UserWarning, match="1 of the 3 files .* not texts.*scan.dcm"):
-        assert _folder_table(tmp_path, True)["text"].tolist() == ["Café\nfever"] * 2
+        assert folder_table(tmp_path, True)["text"].tolist() == ["Café\nfever"] * 2
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_folders_that_are_refused(tmp_path, files, message):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
-        _folder_table(tmp_path, True)
+        folder_table(tmp_path, True)
 
 
 @pytest.mark.exhaustive

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import wmmd
-from wmmd._search.tree_text import checked_trees
-from wmmd.app.store import read_model, write_model
+from wmmd._estimators.store import read_model, write_model
+from wmmd._search.trees import checked_trees
 from wmmd.files import DamagedFile
 
 

@@ -7,7 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import wmmd
-from wmmd.app.inputs import feature_frame
+from wmmd._commands.roles import feature_frame
 
 pytestmark = pytest.mark.usefixtures("brief")
 
@@ -63,8 +63,8 @@ def test_keep_overrules_the_guess(fit, patients):
 @pytest.mark.parametrize("name", ["patient_id", "who"])
 def test_a_unit_in_two_splits_names_the_remedy(fit, patients, name):
     table = pd.concat([patients[:150].assign(**{name: [f"p{k}" for k in range(150)]})] * 3)
-    assert f"give --group {name}" in fit(table)[1]
-    assert "give --group" not in fit(table, "--group", name)[1]
+    assert f"give --unit {name}" in fit(table)[1]
+    assert "give --unit" not in fit(table, "--unit", name)[1]
 
 
 @pytest.mark.parametrize("copy", [lambda ill: np.where(ill, "treated", "no"), lambda ill: 3 * ill])

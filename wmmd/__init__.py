@@ -9,13 +9,17 @@ __all__ = ['mmd2', 'MMDLoss', 'InvariantLoss', 'balance_weights', 'invariance_te
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ._released.paths import serve_old_paths
+
 if TYPE_CHECKING:
-    from wmmd.app.any_scores import audit
-    from wmmd.app.estimator import InvariantClassifier, load
+    from wmmd._audit.any_scores import audit
+    from wmmd._estimators.classifier import InvariantClassifier, load
     from wmmd.kernel.mmd import MMDLoss, mmd2
     from wmmd.method.criterion import InvariantLoss
     from wmmd.method.invariance import invariance_test
     from wmmd.method.weights import balance_weights
+
+serve_old_paths()
 
 _HOMES = {
     "mmd2": "kernel.mmd",
@@ -23,9 +27,9 @@ _HOMES = {
     "InvariantLoss": "method.criterion",
     "balance_weights": "method.weights",
     "invariance_test": "method.invariance",
-    "audit": "app.any_scores",
-    "InvariantClassifier": "app.estimator",
-    "load": "app.estimator",
+    "audit": "_audit.any_scores",
+    "InvariantClassifier": "_estimators.classifier",
+    "load": "_estimators.classifier",
 }
 _all_ = [
     "mmd2",

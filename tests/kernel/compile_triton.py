@@ -58,9 +58,9 @@ triton.JITFunction.run = build
 labels = torch.empty(1, 1, dtype=torch.int64)
 for strata in (None, labels):
     for weights in (None, labels.float(), labels.double()):
-        pairs, _ = gpu_labels._triton_pair_up(labels, weights, strata)
+        pairs, _ = gpu_labels.triton_pair_up(labels, weights, strata)
 for n in (1, 256, 257, 16384):
     for d in (1, 5, 17, 33, 65, 128, 129, 2048):
         for bandwidths, want_gradient in ((1, True), (1, False), (3, True), (3, False)):
             sigma = torch.empty(1, bandwidths, dtype=torch.float64)
-            gpu._launch(torch.empty(1, n, d), pairs, sigma, want_gradient)
+            gpu.launch_pass(torch.empty(1, n, d), pairs, sigma, want_gradient)

@@ -168,9 +168,9 @@ def test_tile_size_does_not_matter(backend, device, monkeypatch):
         arrays = x.numpy(), tuple(part.numpy() for part in inputs[1]), inputs[2].numpy(), True
         results = [[*map(torch.from_numpy, cpu_pass(*arrays, side))] for side in (32, 64, 256)]
     elif backend == "torch":
-        from wmmd.kernel.torch_tiles import _torch_pass
+        from wmmd.kernel.torch_tiles import torch_pass
 
-        results = [_torch_pass(*inputs, side) for side in (7, 64, 256)]
+        results = [torch_pass(*inputs, side) for side in (7, 64, 256)]
     else:
         from wmmd.kernel.gpu import Launch, triton_pass
 

@@ -48,7 +48,7 @@ def test_compiling_is_announced_once(caplog):
     from wmmd.kernel import simd
 
     simd._say_compiling.cache_clear()
-    double = simd._announced(numba.njit(lambda x: 2 * x))
+    double = simd.announced(numba.njit(lambda x: 2 * x))
     with caplog.at_level(logging.WARNING, "wmmd"):
         assert double(1) == double(1.0) == 2
     assert caplog.text.count("Compiling") == 1

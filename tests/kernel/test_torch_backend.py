@@ -38,7 +38,7 @@ def test_auto_takes_it_where_triton_cannot_serve(monkeypatch, is_cuda, dtype, se
 def test_without_float64_or_a_cpu_sized_tile(agrees, monkeypatch, problem, sigma):
     monkeypatch.setitem(torch_tiles._TILE, "cpu", torch_tiles._TILE["accelerator"])
     agrees(*problem, sigma=sigma)
-    monkeypatch.setattr(torch_tiles, "_has_float64", lambda device: False)
+    monkeypatch.setattr(torch_tiles, "has_float64", lambda device: False)
     agrees(*(part[::4] for part in problem), sigma=sigma)
 
 

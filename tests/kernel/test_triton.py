@@ -58,14 +58,14 @@ def test_forward_and_backward_make_ten_launches_at_most(device, monkeypatch, n, 
 @pytest.mark.parametrize("n", [1, 33, 1030])
 @pytest.mark.parametrize("labels", [[0, 1], [-(2**63), -1, 5, 2**63 - 1]], ids=["two", "odd"])
 def test_fused_labels_give_the_same_pairs(device, n, labels):
-    from wmmd.kernel.gpu_labels import _triton_pair_up
+    from wmmd.kernel.gpu_labels import triton_pair_up
 
     generator = torch.Generator().manual_seed(n)
     draws = torch.randint(len(labels), (2, 1 + (n < 100), n), generator=generator)
     groups, strata = torch.tensor(labels)[draws.sort().values if n > 100 else draws].to(device)
     weights = torch.rand(groups.shape, generator=generator).sub(0.3).relu().to(device)
     strata = strata.roll(n // 3, 1)
-    found, valid = _triton_pair_up(groups, weights, strata)
+    found, valid = triton_pair_up(groups, weights, strata)
     expected = pair_up(groups, weights.double(), strata)
     assert valid.all()
     torch.testing.assert_close(found[:2], expected[:2])

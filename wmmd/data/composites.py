@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from .backbones import to_pixels
+from .._featurisers.backbones import to_pixels
 from .sources import Source
-from ..device import _sent
+from ..device import send_to
 from ..files import atomic
+from ..jobs import hide_bar
 from ..method.weights import Rows
-from ..progress import _no_bar
 
 # %% ../../nbs/4_data/02_composites.ipynb #eeb7f306
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _vary(scene: Image.Image, rng: np.random.Generator) -> Image.Image:
     return ImageEnhance.Brightness(turned.resize((side, side), box=box)).enhance(brightness)
 
 # %% ../../nbs/4_data/02_composites.ipynb #2ae6a1f7
-_FEWEST_SCENES = 5  # so that a fifth of them is at least one
+_MIN_SCENES = 5  # so that a fifth of them is at least one
 
 
 def _deal(
@@ -111,9 +111,9 @@ def _deal(
     scene, variant = np.zeros((2, len(splits), kinds), int)
     for kind in range(kinds):
         sources = np.flatnonzero(kind_of == kind)
-        if len(sources) < _FEWEST_SCENES:
+        if len(sources) < _MIN_SCENES:
             raise ValueError(
-                f"there are {len(sources)} scenes of kind {kind}, and splits need {_FEWEST_SCENES}"
+                f"there are {len(sources)} scenes of kind {kind}, and splits need {_MIN_SCENES}"
             )
         source_of = np.resize(sources, recipe.variants[kind] if recipe.variants else len(sources))
         for split in (TRAIN, VALIDATION, TEST):
@@ -203,7 +203,7 @@ def flip_and_turn(pixels: Tensor, generator: torch.Generator) -> Tensor:
     across, down = (torch.where(side < 0, -1, 1) for side in (across, down))
     matrix = torch.stack([cos * across, -sin * down, 0 * cos, sin * across, cos * down, 0 * cos], 1)
     with torch.autocast(pixels.device.type, enabled=False):
-        matrix = _sent(matrix.view(-1, 2, 3), pixels.device)
+        matrix = send_to(matrix.view(-1, 2, 3), pixels.device)
         grid = nn.functional.affine_grid(matrix, [*pixels.shape], align_corners=False)
         return nn.functional.grid_sample(pixels.float(), grid, "bilinear", "reflection", False)
 
@@ -241,7 +241,7 @@ def write_dataset(
     tables["metadata.csv"] = _metadata(simulation, place)
     (folder / "metadata.csv").unlink(missing_ok=True)  # an old table must not describe new pictures
     pictures = pd.concat(tables.values()).drop_duplicates("img_filename")
-    for row in tqdm(pictures.itertuples(), "pictures", len(pictures), disable=_no_bar(progress)):
+    for row in tqdm(pictures.itertuples(), "pictures", len(pictures), disable=hide_bar(progress)):
         with atomic(folder / row.img_filename) as draft:
             simulation.render(row.Index, row.place).save(draft, quality=_JPEG_QUALITY)
     for name, rows in tables.items():

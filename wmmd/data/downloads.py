@@ -14,7 +14,7 @@ from pathlib import Path
 import pooch
 
 from .sources import PLACES
-from ..progress import _no_bar
+from ..jobs import hide_bar
 
 # %% ../../nbs/4_data/04_downloads.ipynb #a665ddca
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def fetch(archive: Archive, root: Path, progress: bool = False) -> Path:
         _, _, name = archive.url.rpartition("/")
         known = archive.md5 and f"md5:{archive.md5}"
         downloader = pooch.HTTPDownloader(
-            not _no_bar(progress),
+            not hide_bar(progress),
             _CHUNK_BYTES,
             timeout=_SILENT_SECONDS,
             headers={"User-Agent": "wmmd"},

@@ -18,10 +18,10 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_images
 
-from .backbones import Backbone
-from .features import default_cache, image_features
-from .images import read_image
-from .text import read_text
+from .._featurisers.backbones import Backbone
+from .._featurisers.feature_cache import default_cache, image_features
+from .._files.formats import read_text
+from .._files.images import read_image
 
 # %% ../../nbs/4_data/03_sources.ipynb #6514648f
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from wmmd.kernel.pairs import (
-    _CLUSTER_RATIO,
-    _CLUSTER_SIZE,
-    _DUPLICATE_RATIO,
-    _LEAST_RHO,
-    _SAFE_SIZE,
     CLIP,
+    CLUSTER_RATIO,
+    CLUSTER_SIZE,
+    DUPLICATE_RATIO,
+    MIN_RHO,
+    SAFE_SIZE,
 )
 from wmmd.kernel.simd import (
     bits,
@@ -35,16 +35,16 @@ from wmmd.kernel.simd import (
     worker,
 )
 from wmmd.kernel.tiles import (
-    _BY_DIFFERENCES,
-    _E_SUM,
-    _GAVE_UP,
-    _HUGE,
-    _K_SUM,
-    _LARGEST_NORM,
-    _MAY_GIVE_UP,
+    BY_DIFFERENCES,
     CELL,
+    E_SUM,
+    GAVE_UP,
     HALF_NORM,
+    HUGE,
     INDEX,
+    K_SUM,
+    LARGEST_NORM,
+    MAY_GIVE_UP,
     OWN,
     STRATUM,
     WEIGHT,
@@ -57,7 +57,7 @@ from wmmd.kernel.tiles import (
 def _add_exactly(job: Job, i: int, j: int, mirror: bool) -> None:
     """Add the terms in K of one pair, from the difference of its rows."""
     a, b = job.x[i], job.x[j]
-    scale = min(1 / job.sigma, _HUGE)
+    scale = min(1 / job.sigma, HUGE)
     squared = plain = scaled = 0.0
     for k in range(len(a)):
         squared += min(abs((np.float64(a[k]) - b[k]) * scale), CLIP) ** 2
@@ -69,7 +69,7 @@ def _add_exactly(job: Job, i: int, j: int, mirror: bool) -> None:
     c = sign * scaled * job.u[i] * job.u[j] * len(job.x) ** 2 * scale
     width = job.pull.shape[2]
     for target, other, towards in ((i, j, c), (j, i, -c)):
-        job.sums[_E_SUM, target] += sign * plain * job.u[other]
+        job.sums[E_SUM, target] += sign * plain * job.u[other]
         if is_mild(job):
             job.mass[target] -= sign * plain * job.u[other]
         for panel in range(len(job.pull) if scaled > 0 and squared > 0 else 0):
@@ -84,8 +84,8 @@ def _add_exactly(job: Job, i: int, j: int, mirror: bool) -> None:
 @inlined
 def _limits(size: Any) -> tuple[Any, Any]:
     """A pair is delicate if its exponent is above either. `size` is a number or a vector."""
-    duplicates = _SAFE_SIZE / _DUPLICATE_RATIO - size * (1 / _DUPLICATE_RATIO)
-    clusters = _CLUSTER_SIZE / _CLUSTER_RATIO - size * (1 / _CLUSTER_RATIO)
+    duplicates = SAFE_SIZE / DUPLICATE_RATIO - size * (1 / DUPLICATE_RATIO)
+    clusters = CLUSTER_SIZE / CLUSTER_RATIO - size * (1 / CLUSTER_RATIO)
     return duplicates, clusters
 
 # %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #e6a58fac
@@ -101,7 +101,7 @@ def _take_out_delicate(
         nearest = fill(load(row, 0, x), -np.inf)
         for c in range(0, len(row), lanes(x)):
             nearest = maximum(nearest, load(row, c, x) - load(norms, left + c, x))
-        most = norms[i] + job.summary[_LARGEST_NORM]
+        most = norms[i] + job.summary[LARGEST_NORM]
         if not bits(nearest > norms[i] + min(_limits(most))):
             return patience
     for c in range(0, len(row), lanes(x)):
@@ -133,7 +133,7 @@ def _weigh_vectors(job: Job, row: np.ndarray, i: int, left: int, mirror: bool, m
     zero = fill(load(row, 0, x), 0)
     own = fill(zero, rows[OWN, i])
     e_sum = k_sum = widen(zero)
-    gain = -2 / job.sigma**2 if job.summary[_BY_DIFFERENCES] else 1.0  # the norms are then zero
+    gain = -2 / job.sigma**2 if job.summary[BY_DIFFERENCES] else 1.0  # the norms are then zero
     for c in range(0, len(row), lanes(x)):
         j = left + c
         sign = where(load(rows[STRATUM], j, x) == stratum, fill(zero, -1), zero)
@@ -150,19 +150,19 @@ def _weigh_vectors(job: Job, row: np.ndarray, i: int, left: int, mirror: bool, m
             a = load(row, c, x) * gain - size
             k = e = zero
             for rho in job.rho:
-                k_one, e_one = exp_and_expm1(a * max(rho, _LEAST_RHO))
+                k_one, e_one = exp_and_expm1(a * max(rho, MIN_RHO))
                 k, e = k + k_one * rho, e + e_one
             k, e = k * sign, e * sign
             k_sum = k_sum + widen(k) * u_j
             if mirror:
-                store(job.sums[_K_SUM], j, load(job.sums[_K_SUM], j, x) + widen(k) * u_i)
+                store(job.sums[K_SUM], j, load(job.sums[K_SUM], j, x) + widen(k) * u_i)
         store(row, c, k * weight * load(rows[WEIGHT], j, x))
         e_sum = e_sum + widen(e) * u_j
         if mirror:
-            store(job.sums[_E_SUM], j, load(job.sums[_E_SUM], j, x) + widen(e) * u_i)
-    job.sums[_E_SUM, i] += total(e_sum)
+            store(job.sums[E_SUM], j, load(job.sums[E_SUM], j, x) + widen(e) * u_i)
+    job.sums[E_SUM, i] += total(e_sum)
     if not mild:
-        job.sums[_K_SUM, i] += total(k_sum)
+        job.sums[K_SUM, i] += total(k_sum)
 
 # %% ../../nbs/3_kernel/cpu/04_weigh.ipynb #61d5622d
 _PAIRS_PER_DELICATE = 256  # at a hundred times the cost, so they add under half to a tile's time
@@ -174,14 +174,14 @@ def weigh(job: Job, tile: np.ndarray, top: int, left: int, first: int, last: int
     width = min(len(tile), len(job.u) - left)
     mirror = top != left
     mild = is_mild(job)
-    patience = (last - first) * width // (_PAIRS_PER_DELICATE if job.summary[_MAY_GIVE_UP] else 1)
+    patience = (last - first) * width // (_PAIRS_PER_DELICATE if job.summary[MAY_GIVE_UP] else 1)
     for r in range(first, last):
         row = tile[r, :width]
         i = top + r
-        if job.rows[HALF_NORM, i] + job.summary[_LARGEST_NORM] > _SAFE_SIZE:
+        if job.rows[HALF_NORM, i] + job.summary[LARGEST_NORM] > SAFE_SIZE:
             patience = _take_out_delicate(job, row, i, left, mirror, patience)
             if patience < 0:
-                job.summary[_GAVE_UP] = True
+                job.summary[GAVE_UP] = True
                 return
         if mild and mirror:
             _weigh_vectors(job, row, i, left, True, True)

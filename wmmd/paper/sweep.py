@@ -16,7 +16,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from ..data.backbones import load_backbone
+from .._featurisers.backbones import load_backbone
 from ..device import best_device
 from ..files import DamagedFile, atomic, read_json, write_json
 from ..jobs import identity, run_jobs, stored_result, unfinished

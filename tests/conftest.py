@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 import torch
@@ -6,6 +7,38 @@ import torch
 # Triton reads this when it is imported, which torch may do at any point.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `grid(n)`, all but n cases are `exhaustive`.
+
+    Each case that stays is the one with the most parameter values that none before it had.
+    """
+    grids = {}
+    for item in items:
+        if marker := item.get_closest_marker("grid"):
+            grids.setdefault((item.function, *marker.args), []).append(item)
+    for (_, kept), cases in grids.items():
+        random.Random(0).shuffle(cases)
+        seen = set()
+        for _ in range(min(kept, len(cases))):
+            best = max(cases, key=lambda case: len(values_of(case) - seen))
+            seen |= values_of(best)
+            cases.remove(best)
+        for case in cases:
+            case.add_marker("exhaustive")
+
+
+def values_of(case):
+    """Each parameter's name, with its value where that is a plain one."""
+    return {
+        (
+            name,
+            value if isinstance(value, str | int | float | None) else case.callspec.indices[name],
+        )
+        for name, value in case.callspec.params.items()
+    }
 
 
 @pytest.fixture(autouse=True)
@@ -16,9 +49,9 @@ def private_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def brief(monkeypatch):
     """Fewer steps and fewer trees, for tests of the interface that fit many times."""
-    from wmmd.method import learners, trees
+    from wmmd._search import learners, trees
 
-    monkeypatch.setattr(learners, "_LEAST_STEPS", 20)
+    monkeypatch.setattr(learners, "_MIN_STEPS", 20)
     monkeypatch.setattr(trees, "_SIZES", ((4, 20),))
     monkeypatch.setattr(trees, "_AUX_SIZE", (4, 20))
 
@@ -37,15 +70,14 @@ def cli(capsys):
     return run
 
 
-@pytest.fixture(scope="session")
-def patients():
-    """A table in which the site predicts the diagnosis, and a reading gives the site away."""
+def draw_patients(agreement, seed):
+    """A table in which the site goes with the diagnosis, and a reading gives the site away."""
     import numpy as np
     import pandas as pd
 
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     ill = rng.random(1000) < 0.4
-    city = np.where(rng.random(1000) < 0.85, ill, ~ill)
+    city = np.where(rng.random(1000) < agreement, ill, ~ill)
     return pd.DataFrame(
         {
             "marker": rng.normal(2 * ill).round(4),
@@ -55,3 +87,14 @@ def patients():
             "site": np.where(city, "city", "village"),
         }
     )
+
+
+@pytest.fixture(scope="session")
+def patients():
+    return draw_patients(agreement=0.85, seed=0)
+
+
+@pytest.fixture(scope="session")
+def reversed_patients():
+    """New patients, among whom the site points the other way."""
+    return draw_patients(agreement=0.1, seed=1)

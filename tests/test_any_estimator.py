@@ -42,12 +42,14 @@ BY_NAME = make_column_transformer((OneHotEncoder(), ["ward"]), remainder="passth
     ],
     ids=lambda estimator: type(estimator).__name__,
 )
-def test_any_classifier_survives_a_reversal_and_a_pickle(patients, estimator):
+@pytest.mark.grid(4)
+def test_any_classifier_survives_a_reversal_and_a_pickle(patients, reversed_patients, estimator):
     X = patients[FEATURES]
     model = clone(wmmd.InvariantClassifier(estimator=estimator))
     model.fit(X, patients.diagnosis, patients.site)
-    reversed_ = X.assign(reading=4 - X.reading)
-    assert model.score(reversed_, patients.diagnosis) > 0.74
+    plain = clone(model).set_params(method="plain").fit(X, patients.diagnosis, patients.site)
+    new = reversed_patients[FEATURES], reversed_patients.diagnosis
+    assert plain.score(*new) < 0.7 and model.score(*new) > 0.76
     assert (pickle.loads(pickle.dumps(model)).predict_proba(X) == model.predict_proba(X)).all()
     assert not hasattr(model.estimator, "classes_")
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import wmmd
-from wmmd.method import judge
+from wmmd._search import scoring
 
 ROLES = "--label", "y", "--aux", "site"
 
@@ -124,6 +124,7 @@ def test_unclear_names_the_cells_and_their_needs(rng):
 @pytest.mark.parametrize(
     "squash", [lambda s: s > 2, np.round, lambda s: np.exp(5 * s), np.zeros_like]
 )
+@pytest.mark.grid(2)
 def test_ties_and_skew_raise_no_false_alarms(rng, squash):
     tables = (study(rng, [400, 200, 60, 30, 20, 12]) for _ in range(20))
     verdicts = [audited(t.assign(score=squash(t["score"]))).verdict for t in tables]
@@ -158,14 +159,14 @@ def test_a_patient_seen_at_both_sites_is_compared_with_themselves(rng):
 
 
 def test_the_search_and_the_report_of_a_fit_get_the_units(cli, patients, monkeypatch):
-    test, seen = judge.permutation_test, []
+    test, seen = scoring.overall_test, []
 
-    def spy(rows, *arguments, unit, **options):
-        assert (pd.Series(rows.cell).groupby(unit.numpy()).nunique() == 1).all()
-        seen.append((len(rows), len(unit.unique())))
-        return test(rows, *arguments, unit=unit, **options)
+    def spy(z, labels, *arguments):
+        assert (pd.Series(labels.cell).groupby(labels.unit.numpy()).nunique() == 1).all()
+        seen.append((len(labels), len(labels.unit.unique())))
+        return test(z, labels, *arguments)
 
-    monkeypatch.setattr(judge, "permutation_test", spy)
+    monkeypatch.setattr(scoring, "overall_test", spy)
     patients.loc[patients.index[:200].repeat(3)].to_csv("t.csv", index_label="patient")
     cli("fit", "t.csv", "--label", "diagnosis", "--aux", "site", "--unit", "patient", "--out", "m")
     assert set(seen) == {(480, 160)}
@@ -193,6 +194,7 @@ def test_a_perfect_small_group_does_no_worse(rng):
 @pytest.mark.parametrize(
     "ages", [lambda rng: rng.integers(18, 90, 2000), lambda rng: rng.uniform(18, 90, 2000)]
 )
+@pytest.mark.grid(1)
 def test_a_continuous_aux_is_binned_everywhere(cli, rng, ages):
     table = study(rng, [2000]).assign(site=ages(rng))
     table["score"] += table["site"] / 40
@@ -244,6 +246,7 @@ def test_a_default_threshold_divides_the_scores(rng, scale):
 
 @pytest.mark.parametrize("as_text", [False, True])
 @pytest.mark.parametrize("names", [None, "prob_{}", "class{}", "{} score", "P(y={})"])
+@pytest.mark.grid(6)
 def test_twelve_score_columns_meet_their_classes(rng, names, as_text):
     y = rng.integers(12, size=240)
     scores = rng.normal(size=(240, 12)) + 8 * np.eye(12)[y]
@@ -316,6 +319,7 @@ def test_bad_input_is_named(change, message):
 
 
 @pytest.mark.parametrize("aux", [[0, 1, 0, 1], [0, 0, 1, 1], [0, 1, 2, 3], [0, 1, None, None]])
+@pytest.mark.grid(2)
 def test_the_smallest_studies_are_unclear_and_still_have_a_report(aux, tmp_path, recwarn):
     found = wmmd.audit([0.1, 0.2, 0.6, 0.7], [0, 0, 1, 1], aux)
     found.save(tmp_path / "report.html")
@@ -324,6 +328,7 @@ def test_the_smallest_studies_are_unclear_and_still_have_a_report(aux, tmp_path,
     assert not [w for w in recwarn if w.category is RuntimeWarning]
 
 
+@pytest.mark.grid(1)
 def test_the_report_of_a_fit(cli, patients, tmp_path):
     lab = patients["marker"].mask((patients["site"] == "village") & (patients.index % 10 > 0))
     patients.assign(lab=lab).to_csv("t.csv", index=False)

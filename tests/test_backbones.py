@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 
 import wmmd
 from wmmd._featurisers.backbones import load_backbone, named_backbone, to_pixels
-from wmmd._featurisers.encoders import encoder_featuriser
+from wmmd._featurisers.encoders import ImageFeaturiser, encoder_featuriser
 
 pytestmark = pytest.mark.usefixtures("brief")
 SIDE = {"height": 64, "width": 64}
@@ -81,10 +81,10 @@ def test_features_are_the_makers(kind, tmp_path):
         expected = KINDS[kind][2](model, processor(PICTURES[:4], return_tensors="pt").pixel_values)
     assert (expected[0] - expected[1]).norm() > 0.01 * expected[0].norm()
     for source in (str(tmp_path), hub.AutoModel.from_pretrained(tmp_path)):
-        encoder = encoder_featuriser(source, PICTURES, None, False)
-        found = encoder(PICTURES[:4])
+        encoder = encoder_featuriser(source, PICTURES)
+        found = encoder.transform(PICTURES[:4])
         assert (found - expected).norm() < 1e-3 * expected.norm()
-        assert torch.equal(found, encoder(PICTURES[:4]))
+        assert torch.equal(found, encoder.transform(PICTURES[:4]))
 
 
 @pytest.mark.filterwarnings("ignore:This model's backbone")
@@ -107,7 +107,7 @@ def test_dinov2_is_as_it_was():
 
 def test_a_model_of_format_2_keeps_its_recipe(tmp_path):
     saved("EfficientNet", tmp_path / "net")
-    encoder = wmmd.data.encoders._Images(str(tmp_path / "net"), legacy=True)
+    encoder = ImageFeaturiser(str(tmp_path / "net"), legacy=True)
     model = wmmd.InvariantClassifier("plain", encoder=encoder).fit(PICTURES, Y, AUX)
     model.save(tmp_path / "model")
     about = json.loads((tmp_path / "model/model.json").read_text())
@@ -145,7 +145,7 @@ def test_text_is_fine_tuned_as_it_is_predicted(include_prompt, dimensions):
     module = SentenceTransformer(name, device="cpu", truncate_dim=dimensions, **prompt)
     module[1].include_prompt = include_prompt
     texts = ["a cough", "wheezing all through the night"]
-    encoder = encoder_featuriser(module, texts, None, False)
+    encoder = encoder_featuriser(module, texts)
     tuned = encoder.network.eval()(encoder.raw(texts))
     assert tuned.shape == (2, dimensions or 384)
-    torch.testing.assert_close(tuned.cpu(), encoder(texts), rtol=0, atol=1e-5)
+    torch.testing.assert_close(tuned.cpu(), encoder.transform(texts), rtol=0, atol=1e-5)

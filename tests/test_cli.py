@@ -12,7 +12,7 @@ import wmmd
 from wmmd._featurisers.backbones import Backbone
 from wmmd._report.sections import leave_one_group_out
 from wmmd.cli import main
-from wmmd.method.weights import Rows
+from wmmd.method.weights import Labels
 
 ROLES = "--label", "diagnosis", "--aux", "site"
 SMALL = "--image", "file", "--encoder", "resnet18.a1_in1k", "--size", 32
@@ -122,6 +122,7 @@ def test_bad_images_are_listed_together(cli, scans, tmp_path):
     assert "2 of 240" in printed and "3.png" in printed and "200.png" in printed
 
 
+@pytest.mark.grid(1)
 def test_features_survive_an_interrupt(cli, scans, monkeypatch):
     embed, seen = Backbone.embed, []
 
@@ -139,6 +140,7 @@ def test_features_survive_an_interrupt(cli, scans, monkeypatch):
     assert (pd.read_csv("p.csv")["prediction"] == scans["diagnosis"]).mean() > 0.8
 
 
+@pytest.mark.grid(1)
 def test_a_fine_tuned_model_predicts_what_its_report_says(cli, scans):
     scans.assign(part=np.resize(["train", "val", "test"], 240)).to_csv("scans.csv", index=False)
     cli(
@@ -216,11 +218,12 @@ def test_leave_one_out(cli, four_sites, tmp_path):
 
 def test_leave_one_out_drops_a_patient_seen_at_both_sites():
     site, patient = torch.tensor([[0, 0, 1, 1, -1], [7, 8, 8, 9, 5]])
-    _, training, unseen = next(leave_one_group_out(Rows(site, site, site), patient))
+    _, training, unseen = next(leave_one_group_out(Labels(site, site, unit=patient)))
     assert training.tolist() == [0, 0, 0, 1, 0] and unseen.tolist() == [1, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("sites", [["city", "village", "port"], ["city", "port"]])
+@pytest.mark.grid(1)
 def test_test_rows_from_a_new_site(cli, four_sites, sites):
     table = four_sites[four_sites["site"].isin(sites)]
     table.assign(part=np.where(table["site"] == "port", "test", "train")).to_csv(
@@ -232,6 +235,7 @@ def test_test_rows_from_a_new_site(cli, four_sites, sites):
     assert "Training has no rows from port" in " ".join(found["notes"])
 
 
+@pytest.mark.grid(1)
 def test_folders_of_images(cli, scans, tmp_path):
     for row in scans.itertuples():
         folder = tmp_path / "sorted" / row.site / row.diagnosis
@@ -267,6 +271,7 @@ def test_smoke_profile(cli):
     assert pd.read_csv("runs/smoke/candidates.csv")["auroc_0.1"].notna().sum() == 168
 
 
+@pytest.mark.grid(1)
 def test_a_run_deletes_only_what_it_wrote(cli, scans, tmp_path):
     theirs = [
         "jobs/mine.sh",
@@ -287,7 +292,7 @@ def test_a_run_deletes_only_what_it_wrote(cli, scans, tmp_path):
 
 
 def test_audits_that_start_together_get_two_folders(cli, patients, monkeypatch, tmp_path):
-    from wmmd.app import scores
+    from wmmd._commands import scores
 
     patients.to_csv("t.csv", index=False)
     audit_table, waiting = scores.audit_table, ["reading"]

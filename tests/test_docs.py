@@ -20,6 +20,7 @@ from wmmd.paper import benchmarks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+ALWAYS_RUN = "README", "CONTRIBUTING", "audit", "loss"  # the others take minutes
 # The last of two equal flags wins, so these make a documented command small.
 SMALL_BACKBONE = ["--encoder", "resnet18.a1_in1k", "--size", "32"]
 ONE_SMALL_JOB = ["--profile", "smoke", "--max-jobs", "1", "--steps", "2"]
@@ -31,7 +32,11 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    found = [page for page in PAGES if blocks(page, language)]
+    found = [
+        pytest.param(page, marks=() if page.stem in ALWAYS_RUN else pytest.mark.exhaustive)
+        for page in PAGES
+        if blocks(page, language)
+    ]
     return pytest.mark.parametrize("page", found, ids=lambda page: page.stem)
 
 

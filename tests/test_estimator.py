@@ -14,8 +14,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import wmmd
+from wmmd._released.adapters import conclude
 from wmmd._search.correction import fit_readout
-from wmmd.method import search
+from wmmd._search.methods import METHODS
 from wmmd.method.metrics import auroc
 from wmmd.method.weights import Rows
 
@@ -37,6 +38,7 @@ class WithAux(wmmd.InvariantClassifier):
 @parametrize_with_checks(
     [wmmd.InvariantClassifier(), WithAux(), WithAux(estimator=LogisticRegression())]
 )
+@pytest.mark.grid(24)
 def test_scikit_learn_checks(estimator, check, brief):
     check(estimator)
 
@@ -47,14 +49,21 @@ def test_the_checks_reach_the_default_method(patients, brief):
     assert set(candidates["model"]) == {"linear", "network", "trees"}
 
 
-@pytest.mark.parametrize("method", [name for name in search.METHODS if name != "plain"])
-def test_every_method_survives_a_reversal(patients, method):
+@pytest.mark.parametrize(
+    "method",
+    [
+        "plain",
+        "auto",
+        *(pytest.param(name, marks=pytest.mark.grid(2)) for name in list(METHODS)[2:]),
+    ],
+)
+def test_every_method_but_plain_survives_a_reversal(patients, reversed_patients, method):
     train, held = patients[:700], patients[700:]
     model = wmmd.InvariantClassifier(method).fit(
         train[FEATURES], train.diagnosis, train.site, (held[FEATURES], held.diagnosis, held.site)
     )
-    reversed_ = patients.assign(reading=4 - patients.reading)
-    assert model.score(reversed_[FEATURES], patients.diagnosis) > 0.72
+    accuracy = model.score(reversed_patients[FEATURES], reversed_patients.diagnosis)
+    assert accuracy < 0.68 if method == "plain" else accuracy > 0.76
     assert model.candidates_["chosen"].sum() == 1
 
 
@@ -77,6 +86,7 @@ def test_three_classes_crossed_aux_and_a_nonlinear_signal():
 
 
 @pytest.mark.parametrize("kind", [bool, "category", str, int])
+@pytest.mark.grid(2)
 def test_labels_keep_their_type_through_saving(patients, kind, tmp_path, brief):
     y = (patients.diagnosis == "ill").astype(kind)
     model = wmmd.InvariantClassifier().fit(patients[FEATURES], y, patients.site.astype("category"))
@@ -109,9 +119,7 @@ def test_a_cell_of_eight_rows_does_not_pick_the_winner():
         )
         scores = [torch.stack([-s, s], 1) for s in (better, worse)]
         for name in mistakes:
-            mistakes[name] += search.conclude(
-                search.METHODS[name], settings, scores, rows, generator
-            )[0].winner
+            mistakes[name] += conclude(METHODS[name], settings, scores, rows, generator)[0].winner
     assert mistakes["auto"] <= 1 and mistakes["reweighted"] >= 3
 
 

@@ -83,6 +83,7 @@ def test_driver_killed_at_random_moments(tmp_path):
 @pytest.mark.parametrize(
     "victim, how", [("driver", "SIGKILL"), ("driver", "SIGINT"), ("worker", "SIGKILL")]
 )
+@pytest.mark.grid(1)
 def test_a_pool_ends_cleanly_and_resumes(tmp_path, victim, how):
     driver = drive(tmp_path, 2)
     wait_until(lambda: len(starts(tmp_path)) >= 3)
@@ -135,6 +136,7 @@ def cluster():
         yield cluster.scheduler_address
 
 
+@pytest.mark.grid(1)
 def test_a_cluster_outlives_a_worker_and_a_driver(cluster, tmp_path):
     driver = drive(tmp_path, scheduler=cluster)
     wait_until(lambda: len(starts(tmp_path)) >= 2)

@@ -1,6 +1,7 @@
 import hashlib
 import http.server
 import io
+import os
 import tarfile
 import threading
 from dataclasses import replace
@@ -15,7 +16,7 @@ from wmmd.data.composites import CLEAN_VARIANTS, TRAIN, Recipe, Simulation
 from wmmd.data.downloads import Archive, fetch
 from wmmd.data.sources import digit_sources, find_birds, find_scenes
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
+DATA = Path(os.environ.get("WMMD_DATA", "data"))
 
 
 @pytest.fixture(scope="module", params=["digits", "birds"])
@@ -23,7 +24,7 @@ def sources(request):
     if request.param == "digits":
         return digit_sources()
     if not (DATA / "cub").is_dir():
-        pytest.skip("../shared/data is absent")
+        pytest.skip("WMMD_DATA names no folder with cub/")
     return find_birds(DATA / "cub"), find_scenes(DATA / "scenes")
 
 

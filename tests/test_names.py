@@ -42,6 +42,7 @@ def test_class_shares_in_a_series(patients, classes, prior):
     [{}, {"estimator": LogisticRegression()}, {"encoder": torch.nn.Identity()}],
     ids=["ours", "estimator", "encoder"],
 )
+@pytest.mark.grid(5)
 def test_a_frame_of_any_library_in_any_order(patients, table, options):
     given = table(patients)
     X = table(patients[NUMBERS])

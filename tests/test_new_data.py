@@ -70,6 +70,7 @@ SAME = {
 
 
 @pytest.mark.parametrize("change", SAME.values(), ids=SAME)
+@pytest.mark.grid(9)
 def test_another_spelling_gives_the_same_answer(X, model, predict, change):
     expected = model.predict_proba(X)[:, 0]
     with warnings.catch_warnings(action="error"):
@@ -177,6 +178,7 @@ def test_later_dates_get_a_warning(X, patients, form):
 
 
 @pytest.mark.parametrize("width, rows", [(5, 1), (5, 3000), (300, 200)])
+@pytest.mark.grid(2)
 def test_rows_like_the_training_rows_seldom_get_a_warning(width, rows):
     rng = np.random.default_rng(0)
 
@@ -184,8 +186,8 @@ def test_rows_like_the_training_rows_seldom_get_a_warning(width, rows):
         values = rng.standard_t(3, (rows, width))
         return pd.DataFrame(values).mask(rng.random(values.shape) < 0.004)
 
-    tables = (TableFeaturiser.learn(drawn(250)) for _ in range(100))
-    assert sum(bool(table.mismatches(table.read(drawn(rows)))) for table in tables) <= 5
+    tables = (TableFeaturiser.from_frame(drawn(250)) for _ in range(100))
+    assert sum(bool(table.check(table.validate(drawn(rows)))) for table in tables) <= 5
 
 
 def test_a_column_that_is_not_read_is_not_held_to_training(X, patients):

@@ -3,23 +3,57 @@ import os
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["device", "files", "together", "progress", "spellings", "_files", "jobs", "kernel"]
-LAYERS += ["_search", "method", "_audit", "data", "_featurisers", "datasets", "app", "paper", "cli"]
+LAYERS = [
+    "device",
+    "files",
+    "jobs",
+    "_files",
+    "kernel",
+    "method",
+    "_featurisers",
+    "data",
+    "datasets",
+]
+LAYERS += ["_search", "_audit", "_estimators", "_report", "_commands", "paper", "cli", "_released"]
+# An audit draws itself, and an old pickle is upgraded. Neither is imported at load.
+ON_DEMAND = {("_audit", "_report"), ("_estimators", "_released")}
 
 
-def test_imports_run_one_way():
+def own_imports():
+    """Each module's parts, with those of a module that it imports, and the statement."""
     for path in (ROOT / "wmmd").rglob("[!_]*.py"):
         parts = path.relative_to(ROOT).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):
-                target = [*(parts[: -node.level] if node.level else []), *node.module.split(".")]
+                target = (*(parts[: -node.level] if node.level else []), *node.module.split("."))
                 if target[0] == "wmmd":
-                    assert LAYERS.index(target[1]) <= LAYERS.index(parts[1]), (path, node.module)
+                    yield parts, target, node
+
+
+def test_imports_run_one_way():
+    for parts, target, node in own_imports():
+        if not (node.col_offset and (parts[1], target[1]) in ON_DEMAND):
+            assert LAYERS.index(target[1]) <= LAYERS.index(parts[1]), (parts, target)
+
+
+def test_no_imports_run_in_a_circle():
+    graph = TopologicalSorter()
+    for parts, target, _ in own_imports():
+        if (parts[1], target[1]) not in ON_DEMAND:
+            graph.add(parts, target)
+    order = list(graph.static_order())  # which refuses a circle
+    assert order.index(("wmmd", "_audit", "audit")) < order.index(("wmmd", "_report", "page"))
+
+
+def test_an_underscore_means_used_only_in_this_module():
+    for parts, _, node in own_imports():
+        assert not [name.name for name in node.names if name.name.startswith("_")], parts
 
 
 def test_a_wheel_works_outside_the_checkout(tmp_path, patients):

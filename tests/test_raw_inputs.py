@@ -64,6 +64,7 @@ def test_a_released_text_model_still_takes_features():
     np.testing.assert_allclose(found[:, 0], expected["p_ill"], atol=1e-3)
 
 
+@pytest.mark.grid(1)
 def test_pictures_paths_folders_and_features_agree(scans, tmp_path):
     pictures, y, site = scans
     files = [tmp_path / "root" / site[k] / y[k] / f"{k:03}.png" for k in y.index]
@@ -123,6 +124,7 @@ def test_a_module_gets_a_tensor_as_it_is(scans):
 
 
 @pytest.mark.parametrize("finetune", [False, True])
+@pytest.mark.grid(2)
 def test_texts(notes, tmp_path, cli, finetune):
     texts, y, site = notes
     method = "plain" if finetune else "auto"

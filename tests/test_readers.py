@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from wmmd._files import images, tables
 from wmmd._files.numbers import decimal_mark, numbers
 from wmmd._files.spellings import label_column
 from wmmd._files.tables import find_column, folder_table, read_table
-from wmmd.data import images, tables
 
 LABELS = ["NA", "007", "Zürich", "a, b", 'say "hi"', "x;y", "<b>", "=1+1", "None", "two\nlines"]
 
@@ -133,7 +133,7 @@ def test_too_many_rows_are_refused_before_any_is_decoded(tmp_path, monkeypatch, 
     header = b"" if line.startswith(b"{") else b"y,x\n"
     (tmp_path / "t").write_bytes(pack(header + line * 100))
     assert len(read_table(tmp_path / "t")) == 100
-    monkeypatch.delattr(tables, "_decoded")
+    monkeypatch.delattr(tables, "decode_text")
     (tmp_path / "t").write_bytes(pack(header + line * 102))
     with pytest.raises(ValueError, match="over the limit of 100 rows"):
         read_table(tmp_path / "t")
@@ -210,6 +210,6 @@ def test_a_parquet_text_column_over_2_gib(tmp_path):
 
 def test_the_limit_counts_a_parquet_file_decompressed(tmp_path, monkeypatch):
     pd.DataFrame({"note": [f"{k} " + "a" * 10_000 for k in range(100)]}).to_parquet(tmp_path / "t")
-    monkeypatch.setattr("wmmd.data.tables.MAX_BYTES", 5 * (tmp_path / "t").stat().st_size)
+    monkeypatch.setattr("wmmd._files.tables.MAX_BYTES", 5 * (tmp_path / "t").stat().st_size)
     with pytest.raises(ValueError, match="over the limit"):
         read_table(tmp_path / "t")

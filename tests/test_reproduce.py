@@ -34,6 +34,7 @@ def shrunk(name):
     )
 
 
+@pytest.mark.grid(1)
 def test_every_family_fine_tunes(tmp_path):
     sweep = reproduce(shrunk("gpu"), experiment.gather(), tmp_path)
     table = sweep.candidates.set_index("family")
@@ -63,7 +64,9 @@ def test_rescaling_changes_no_output_of_resnet_50():
     pictures = stage.rows(TRAIN, 0.9).x[:4]
     with torch.no_grad():
         start = (
-            experiment._untrained(stage, 1, torch.Generator()).eval()(pictures).representation[0]
+            experiment.untrained_model(stage, 1, torch.Generator())
+            .eval()(pictures)
+            .representation[0]
         )
     torch.testing.assert_close(start.cpu(), stage.backbone.embed(pictures), atol=1e-3, rtol=1e-3)
 

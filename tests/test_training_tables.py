@@ -28,6 +28,7 @@ def fit(cli, tmp_path):
 
 @pytest.mark.parametrize("sentinel", [99999, -9999])
 @pytest.mark.parametrize("form", [pd.DataFrame, np.asarray])
+@pytest.mark.grid(3)
 def test_a_sentinel_does_not_erase_a_feature(patients, sentinel, form):
     clean = patients[["marker"]]
     spoilt = clean.mask(clean.index.to_frame().to_numpy() == 7, sentinel)
@@ -61,6 +62,7 @@ def test_keep_overrules_the_guess(fit, patients):
 
 
 @pytest.mark.parametrize("name", ["patient_id", "who"])
+@pytest.mark.grid(1)
 def test_a_unit_in_two_splits_names_the_remedy(fit, patients, name):
     table = pd.concat([patients[:150].assign(**{name: [f"p{k}" for k in range(150)]})] * 3)
     assert f"give --unit {name}" in fit(table)[1]
@@ -68,6 +70,7 @@ def test_a_unit_in_two_splits_names_the_remedy(fit, patients, name):
 
 
 @pytest.mark.parametrize("copy", [lambda ill: np.where(ill, "treated", "no"), lambda ill: 3 * ill])
+@pytest.mark.grid(1)
 def test_a_column_that_all_but_equals_the_label(fit, patients, copy):
     ill = (patients.diagnosis == "ill") ^ (patients.index % 100 == 0)
     printed = fit(patients.assign(outcome=copy(ill)))[1]
@@ -118,7 +121,7 @@ def test_validation_rows_behind_a_transformer(patients):
     X, y, aux = 100 + patients[["marker", "reading"]].to_numpy(), patients.diagnosis, patients.site
     pipeline = make_pipeline(StandardScaler(), wmmd.InvariantClassifier("reweighted"))
     apart = {"aux": aux[:700], "validation": (X[700:], y[700:], aux[700:])}
-    with pytest.raises(ValueError, match="A Pipeline does not transform"):
+    with pytest.warns(UserWarning, match="A Pipeline does not transform"):
         pipeline.fit(X[:700], y[:700], **{f"invariantclassifier__{k}": v for k, v in apart.items()})
 
     mask = np.arange(1000) >= 700
@@ -142,5 +145,5 @@ def test_a_table_much_wider_than_it_is_long():
 
 def test_units_must_cover_the_validation_rows_too(patients):
     given = patients[["marker"]], patients.diagnosis, patients.site
-    with pytest.raises(ValueError, match="2000 rows, validation included, and has 1000"):
+    with pytest.raises(ValueError, match="2000 rows, any validation rows included, and has 1000"):
         wmmd.InvariantClassifier("plain").fit(*given, validation=given, units=range(1000))

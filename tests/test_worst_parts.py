@@ -53,6 +53,7 @@ def test_leaving_out_a_site_that_lacks_a_class(rng, cli, brief, tmp_path):
 
 
 @pytest.mark.parametrize("label, jump, threshold", [(0, 6, 3), (1, -6, 1)])
+@pytest.mark.grid(1)
 def test_a_leak_in_the_tail_is_not_clear(rng, label, jump, threshold):
     y, site = rng.integers(2, size=(2, 20_000))
     clean = rng.normal(4 * y)
@@ -76,6 +77,7 @@ def test_our_bins_do_not_hide_a_leak(rng, cli, tmp_path):
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("leak, verdict", [(0, "clear"), (1, "leaks")])
+@pytest.mark.grid(1)
 def test_logits_and_their_softmax_get_one_verdict(rng, classes, leak, verdict):
     y, site = rng.integers(classes, size=9000), rng.integers(2, size=9000)
     logits = rng.normal(2 * np.eye(classes)[y]) + site[:, None]

@@ -11,31 +11,6 @@ import wmmd
 GPU = torch.cuda.is_available()
 
 
-@pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """Triton's interpreter swaps in its own operations at every call of a helper, which takes a
-    third of its time. They stay until the launch ends, so once for each module is enough."""
-    if GPU or find_spec("triton") is None:
-        return
-    from triton.runtime import interpreter
-
-    swap = interpreter._patch_lang
-    run = interpreter.InterpretedFunction.run
-    swapped = {}
-
-    def swap_once(function):
-        if function.__module__ not in swapped:
-            swapped[function.__module__] = swap(function)
-        return swapped[function.__module__]
-
-    def launch(*arguments, **options):
-        swapped.clear()
-        return run(*arguments, **options)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", swap_once)
-    monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch)
-
-
 @pytest.fixture(params=["cpu", "triton", "torch"])
 def backend(request):
     needs = {"cpu": "numba", "triton": "triton", "torch": "torch"}[request.param]

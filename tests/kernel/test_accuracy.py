@@ -29,11 +29,13 @@ def problem(n, d, seed=0, groups=2):
         (259, 130),
     ],
 )
+@pytest.mark.grid(8)
 def test_awkward_sizes(agrees, n, d):
     agrees(*problem(n, d), sigma=math.sqrt(d))
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.grid(10)
 def test_random_problems(agrees, seed):
     draw = random.Random(seed)
     n, d = draw.randint(8, 100), draw.choice([1, 2, 5, 16, 40, 64, 100])
@@ -52,6 +54,7 @@ def test_random_problems(agrees, seed):
 @pytest.mark.parametrize("n, d", [(1500, 1), (1111, 2), (1027, 16), (700, 200), (64, 2048)])
 @pytest.mark.parametrize("scale", [0.3, 1, None])
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.grid(6)
 def test_large_sorted_groups_from_one_distribution(agrees, backend, device, n, d, scale, weighted):
     """The hardest case: the sums cancel most, and their rounding errors line up."""
     if backend == "triton" and device == "cpu":  # the interpreter is slow, so it gets a few tiles
@@ -62,12 +65,14 @@ def test_large_sorted_groups_from_one_distribution(agrees, backend, device, n, d
 
 
 @pytest.mark.parametrize("n, d", [(40, 8), (20, 200)])
+@pytest.mark.grid(3)
 def test_duplicates_and_far_clusters(agrees, n, d):
     x, groups, weights = problem(n, d)
     agrees(torch.cat([x[:-5], x[:5]]), groups, weights, sigma=0.3 * math.sqrt(d))
     agrees(x + 1e3 * (torch.arange(n) % 3)[:, None], groups, weights, sigma=math.sqrt(d))
 
 
+@pytest.mark.grid(2)
 def test_far_clusters_across_tiles(agrees):
     x, groups, weights = problem(258, 129)
     x[[0, 1, 257]] += 300
@@ -86,6 +91,7 @@ AWKWARD = {
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("n, d", [(700, 1), (600, 5), (301, 40), (70, 200)])
 @pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.grid(14)
 def test_awkward_rows(agrees, backend, device, n, d, kind):
     n = n // 10 + 20 if backend == "triton" and device == "cpu" else n
     x, groups, weights = problem(n, d, groups=3)
@@ -109,6 +115,7 @@ def test_awkward_rows_in_float64(name, d, kind):
 
 @pytest.mark.parametrize("d", [2, 40])
 @pytest.mark.parametrize("far_rows", [1, 5])
+@pytest.mark.grid(4)
 def test_far_rows_at_a_wide_bandwidth(agrees, backend, device, d, far_rows):
     """They drag the mean far from the others, but by too few bandwidths to make a pair delicate."""
     n = 150 if backend == "triton" and device == "cpu" else 1000
@@ -208,6 +215,7 @@ def test_unbiased(agrees):
     )
 
 
+@pytest.mark.grid(1)
 def test_one_feature_with_strata_and_bandwidths(agrees, backend, device):
     n = 100 if backend == "triton" and device == "cpu" else 1200
     x, groups, weights = problem(n, 1, groups=3)

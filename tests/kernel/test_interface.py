@@ -96,6 +96,7 @@ def test_result_is_repeatable_in_deterministic_mode(mmd2):
     assert torch.equal(first, second)
 
 
+@pytest.mark.grid(1)
 def test_opcheck(backend, device):
     weights = rows(1, 14).double().exp().to(device)
     u, *rest = pair_up(GROUPS[None].to(device), weights, None)
@@ -109,6 +110,7 @@ def test_opcheck(backend, device):
     "compiler, options",
     [("inductor", {"sigma": 2.0}), ("aot_eager", {"sigma": "median", "unbiased": True})],
 )
+@pytest.mark.grid(2)
 def test_compiles_as_one_graph(backend, device, compiler, options):
     x, groups = rows(14, 3).to(device).requires_grad_(), GROUPS.to(device)
     loss = wmmd.MMDLoss(backend=backend, **options)

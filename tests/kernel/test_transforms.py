@@ -18,6 +18,7 @@ def gradients(f, *inputs):
 
 
 @pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.grid(3)
 def test_first_derivatives_agree(mmd2, options):
     def f(x, w):
         return mmd2(x, GROUPS[0], w, **options)
@@ -36,6 +37,7 @@ def test_first_derivatives_agree(mmd2, options):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None), (None, 0, None), (None, None, 0)])
+@pytest.mark.grid(4)
 def test_vmap_over_any_argument(mmd2, options, axes):
     def f(x, groups, weights):
         return mmd2(x, groups, weights, **options)
@@ -62,6 +64,7 @@ def test_second_derivatives_are_refused(mmd2, outer, inner):
         outer(inner(lambda x: mmd2(x, GROUPS[0], sigma=2)))(X[0])
 
 
+@pytest.mark.grid(1)
 def test_compiled_jvp_is_right(mmd2):
     torch.compiler.reset()
 

@@ -33,6 +33,7 @@ class Launches(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("n, d", [(64, 2048), (130, 16)])
+@pytest.mark.grid(1)
 def test_forward_and_backward_make_ten_launches_at_most(device, monkeypatch, n, d):
     from wmmd.kernel import gpu
 
@@ -86,6 +87,7 @@ def test_a_bad_weight_anywhere_is_refused(mmd2, bad):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a card needs no model")
 @pytest.mark.parametrize("d", [2, 128])
 @pytest.mark.parametrize("scale", [0.3, 1, 100])
+@pytest.mark.grid(1)
 def test_accuracy_survives_truncating_tensor_cores(agrees, monkeypatch, d, scale):
     """The interpreter rounds. A tensor core cuts its sum towards zero after each 16 products."""
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle

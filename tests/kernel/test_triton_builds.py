@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = {"_share_out", "_scale_shares", "_prepare", "_fused_pass", "_mend", "_finish"}
+KERNELS = {"_share_out", "_scale_shares", "prepare_rows", "_fused_pass", "_mend", "_finish"}
 MOST_SPILLED = 256  # bytes a thread
 
 
 # The H100 gives a block 227 KB. The A100 gives 163, but consumer cards only 99.
 @pytest.mark.parametrize("architecture, kilobytes", [(80, 99), (89, 99), (90, 227)])
+@pytest.mark.grid(1)
 def test_every_launch_compiles_and_fits(architecture, kilobytes):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_triton.py")

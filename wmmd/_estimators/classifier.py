@@ -9,7 +9,7 @@ __all__ = ['validate_parameters', 'InvariantClassifier', 'predict_with_proba', '
 import json
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -52,7 +52,7 @@ from .._search.any_estimator import EstimatorLearner
 from .._search.correction import Readout
 from .._search.learners import Learner
 from .._search.methods import Method, method_named
-from .._search.search import cross_fit, propose_learners, restore_ensemble, select
+from .._search.search import SearchResult, cross_fit, propose_learners, restore_ensemble, select
 from .._search.targets import Classification
 from ..device import using_device
 from ..files import DamagedFile, check_version
@@ -90,21 +90,26 @@ def _is_raw(X: Any) -> bool:
     return isinstance(first, str | PathLike) or hasattr(first, "getbands")
 
 
-def _featurisers(model: Any, X: Any) -> Iterator[Featuriser]:
-    """The featuriser for `X`, and after it any to fall back on."""
+def _featuriser_for(model: Any, X: Any) -> Featuriser:
     library, X = frame_library(X), as_pandas(X)
     if model.encoder is not None:
-        yield encoder_featuriser(model.encoder, X, model.image_size)
-    elif isinstance(X, str | PathLike) or (model.estimator is None and _is_raw(X)):
+        return encoder_featuriser(model.encoder, X, model.image_size)
+    if isinstance(X, str | PathLike) or (model.estimator is None and _is_raw(X)):
         raise ValueError("for texts or images, give an encoder, such as encoder='resnet50.a1_in1k'")
-    elif not (isinstance(X, pd.DataFrame) and X.size):
-        yield ArrayFeaturiser() if model.estimator is None else Passthrough()
-    elif model.estimator is None:
-        yield TableFeaturiser.from_frame(X)
-    else:
-        yield Passthrough(names=tuple(X) if X.columns.is_unique else (), library=library)
-        if X.select_dtypes("number").shape != X.shape or X.isna().any(axis=None):
-            yield TableFeaturiser.from_frame(X)
+    if not (isinstance(X, pd.DataFrame) and X.size):
+        return ArrayFeaturiser() if model.estimator is None else Passthrough()
+    if model.estimator is None:
+        return TableFeaturiser.from_frame(X)
+    return Passthrough(names=tuple(X) if X.columns.is_unique else (), library=library)
+
+
+def _fallback_for(model: Any, X: Any) -> Featuriser | None:
+    """Our features, if a user's estimator was given a frame with text or missing values."""
+    X = as_pandas(X)
+    if model.estimator is None or model.encoder is not None or not isinstance(X, pd.DataFrame):
+        return None
+    all_numbers = X.select_dtypes("number").shape == X.shape and X.notna().all(axis=None)
+    return None if all_numbers else TableFeaturiser.from_frame(X)
 
 # %% ../../nbs/5_app/01_classifier.ipynb #2f2dfeae
 _LEARNED = (
@@ -213,43 +218,57 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         with using_device(self.device):
             method = validate_parameters(self)
             parts, units = split_parts(X, y, aux, validation, units)
-            failures: list[Exception] = []
-            for featuriser in _featurisers(self, parts[0].X):
-                try:
-                    self._fit(featuriser, method, parts, units, bins)
-                except Exception as error:  # a user's estimator has errors of its own
-                    failures.append(error)
-                    continue
-                if failures:
-                    self.notes_.append(_FELL_BACK.format(type(self.estimator).__name__))
-                return self
-            raise failures[0]
 
-    def _fit(
-        self,
-        featuriser: Featuriser,
-        method: Method,
-        parts: list[Part],
-        units: Any,
-        bins: int | None,
-    ) -> None:
-        # 1. The inputs
+            # 1. The inputs
+            inputs, cautions = self._fit_featuriser(_featuriser_for(self, parts[0].X), parts)
+
+            # 2. The labels. All that can be refused is refused before the first model is trained.
+            data = training_labels(parts, list(map(row_count, inputs)), units, bins)
+            method, notes = usable_method(method, data)
+            prior = None if self.class_prior is None else class_shares(self.class_prior, data)
+
+            # 3. The search
+            try:
+                result, cautions = self._search(inputs, cautions, data, method)
+            except Exception as first_error:  # a user's estimator has errors of its own
+                if (fallback := _fallback_for(self, parts[0].X)) is None:
+                    raise
+                try:
+                    result, cautions = self._search(
+                        *self._fit_featuriser(fallback, parts), data, method
+                    )
+                except Exception:
+                    raise first_error from None
+                notes.append(_FELL_BACK.format(type(self.estimator).__name__))
+
+        # 4. What is kept
+        if result.selection.invariant is False:
+            warnings.warn(_STILL_LEAKS, stacklevel=2)
+        self.classes_ = data.class_array
+        self.notes_ = result.notes + self.featuriser_.notes() + cautions + notes
+        self._keep(result, prior)
+        return self
+
+    def _fit_featuriser(self, featuriser: Featuriser, parts: list[Part]) -> tuple[list, list[str]]:
+        """Each part's validated inputs, and any caution about the validation rows."""
         for name in _LEARNED:
             self.__dict__.pop(name, None)
         self.__dict__.update(featuriser.attributes())
         inputs = [self._validate(featuriser, part.X, reset=part is parts[0]) for part in parts]
         cautions = validation_cautions(featuriser.check_validation(*inputs)) if inputs[1:] else []
         self.featuriser_ = featuriser.fit(inputs)
+        return inputs, cautions
 
-        # 2. The labels. All that can be refused is refused before the first model is trained.
-        data = training_labels(parts, list(map(row_count, inputs)), units, bins)
-        method, notes = usable_method(method, data)
-        cautions += self.featuriser_.cautions(inputs, data.labels.y)
+    def _validate(self, featuriser: Featuriser, X: Any, reset: bool = False) -> Any:
+        return featuriser.validate(as_pandas(X), partial(validate_data, self, reset=reset))
+
+    def _search(
+        self, inputs: list, cautions: list[str], data: TrainingLabels, method: Method
+    ) -> tuple[SearchResult, list[str]]:
+        """Warn of the inputs, cross-fit and select. Gives the result, and all the cautions."""
+        cautions = cautions + self.featuriser_.cautions(inputs, data.labels.y)
         for caution in cautions:
             warnings.warn(caution, stacklevel=3)
-        prior = None if self.class_prior is None else class_shares(self.class_prior, data)
-
-        # 3. The search
         generator = seeded(self.random_state)
         with tempfile.TemporaryDirectory() as scratch:
             x, learners, left_out = self._learners(inputs, data, method, Path(scratch))
@@ -264,29 +283,7 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
                 notes=left_out,
                 progress=self.verbose,
             )
-            result = select(predictions, generator, self.strength)
-        if result.selection.invariant is False:
-            warnings.warn(_STILL_LEAKS, stacklevel=3)
-
-        # 4. What is kept. A fine-tuned encoder becomes the featuriser, and leaves only its head.
-        self._ensemble = result.ensemble
-        if isinstance(tuned := result.ensemble, TunedEncoder):
-            self.featuriser_ = cast(EncoderFeaturiser, self.featuriser_).tuned(tuned.encoder)
-            self._ensemble = tuned.heads
-            self.n_features_in_ = len(tuned.heads.centre)
-        prior = result.prior if prior is None else prior
-        table = result.selection.table
-        self._readout = result.readout
-        self._prior_shift = (prior / result.prior).log()
-        self.classes_ = data.class_array
-        self.class_prior_ = prior.numpy()
-        self.candidates_ = table.assign(chosen=table.index == result.selection.winner)
-        self.tradeoff_ = result.tradeoff
-        self.invariant_ = result.selection.invariant
-        self.notes_ = result.notes + self.featuriser_.notes() + cautions + notes
-
-    def _validate(self, featuriser: Featuriser, X: Any, reset: bool = False) -> Any:
-        return featuriser.validate(as_pandas(X), partial(validate_data, self, reset=reset))
+            return select(predictions, generator, self.strength), cautions
 
     def _learners(
         self, inputs: list, data: TrainingLabels, method: Method, scratch: Path
@@ -320,6 +317,21 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
             [EstimatorLearner(self.estimator, x, y, data.class_array, method.balancings())],
             [],
         )
+
+    def _keep(self, result: SearchResult, prior: Tensor | None) -> None:
+        self._ensemble = result.ensemble
+        if isinstance(tuned := result.ensemble, TunedEncoder):  # its network joins the featuriser
+            self.featuriser_ = cast(EncoderFeaturiser, self.featuriser_).tuned(tuned.encoder)
+            self._ensemble = tuned.heads
+            self.n_features_in_ = len(tuned.heads.centre)
+        prior = result.prior if prior is None else prior
+        table = result.selection.table
+        self._readout = result.readout
+        self._prior_shift = (prior / result.prior).log()
+        self.class_prior_ = prior.numpy()
+        self.candidates_ = table.assign(chosen=table.index == result.selection.winner)
+        self.tradeoff_ = result.tradeoff
+        self.invariant_ = result.selection.invariant
 
     def predict(self, X: Any) -> np.ndarray:
         """The class of each row, at the threshold that serves the worst group."""

@@ -59,6 +59,10 @@ class Featuriser(ABC):
     def restore(cls, state: State, module: nn.Module | None) -> Self | None:
         """The featuriser that gave this state, or None if it is another kind's."""
 
+    def __call__(self, inputs: Any) -> Any:
+        """`transform`, as released programs call it on `featuriser_`."""
+        return self.transform(inputs)
+
     def check(self, inputs: Any, score: Callable[[Any], Tensor] | None = None) -> list[Mismatch]:
         """How new inputs differ from those of training. `score` is the whole model."""
         return []

@@ -142,6 +142,7 @@ def drawn(classes, sites, agreement, rows=1500):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("estimator, classes, sites", FITS_ALONE.values(), ids=FITS_ALONE)
+@pytest.mark.grid(5)
 def test_what_fits_alone_fits_wrapped(estimator, classes, sites):
     model = wmmd.InvariantClassifier(estimator=estimator).fit(*drawn(classes, sites, 0.75))
     X, y, site = drawn(classes, sites, 0, rows=6000)

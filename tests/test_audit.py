@@ -328,7 +328,6 @@ def test_the_smallest_studies_are_unclear_and_still_have_a_report(aux, tmp_path,
     assert not [w for w in recwarn if w.category is RuntimeWarning]
 
 
-@pytest.mark.grid(1)
 def test_the_report_of_a_fit(cli, patients, tmp_path):
     lab = patients["marker"].mask((patients["site"] == "village") & (patients.index % 10 > 0))
     patients.assign(lab=lab).to_csv("t.csv", index=False)

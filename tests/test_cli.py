@@ -122,7 +122,6 @@ def test_bad_images_are_listed_together(cli, scans, tmp_path):
     assert "2 of 240" in printed and "3.png" in printed and "200.png" in printed
 
 
-@pytest.mark.grid(1)
 def test_features_survive_an_interrupt(cli, scans, monkeypatch):
     embed, seen = Backbone.embed, []
 
@@ -140,7 +139,6 @@ def test_features_survive_an_interrupt(cli, scans, monkeypatch):
     assert (pd.read_csv("p.csv")["prediction"] == scans["diagnosis"]).mean() > 0.8
 
 
-@pytest.mark.grid(1)
 def test_a_fine_tuned_model_predicts_what_its_report_says(cli, scans):
     scans.assign(part=np.resize(["train", "val", "test"], 240)).to_csv("scans.csv", index=False)
     cli(
@@ -235,7 +233,6 @@ def test_test_rows_from_a_new_site(cli, four_sites, sites):
     assert "Training has no rows from port" in " ".join(found["notes"])
 
 
-@pytest.mark.grid(1)
 def test_folders_of_images(cli, scans, tmp_path):
     for row in scans.itertuples():
         folder = tmp_path / "sorted" / row.site / row.diagnosis
@@ -254,6 +251,7 @@ def test_folders_of_images(cli, scans, tmp_path):
     assert "not in a folder of the form" in cli("fit", "scans", "--out", "n", status=1)
 
 
+@pytest.mark.exhaustive
 def test_compare_on_a_small_table(cli, patients, tmp_path):
     (tmp_path / "data/tables").mkdir(parents=True)
     table = patients.rename(columns={"diagnosis": "income", "site": "sex"}).assign(fnlwgt=1)
@@ -271,7 +269,6 @@ def test_smoke_profile(cli):
     assert pd.read_csv("runs/smoke/candidates.csv")["auroc_0.1"].notna().sum() == 168
 
 
-@pytest.mark.grid(1)
 def test_a_run_deletes_only_what_it_wrote(cli, scans, tmp_path):
     theirs = [
         "jobs/mine.sh",

@@ -136,7 +136,6 @@ def cluster():
         yield cluster.scheduler_address
 
 
-@pytest.mark.grid(1)
 def test_a_cluster_outlives_a_worker_and_a_driver(cluster, tmp_path):
     driver = drive(tmp_path, scheduler=cluster)
     wait_until(lambda: len(starts(tmp_path)) >= 2)
@@ -149,6 +148,7 @@ def test_a_cluster_outlives_a_worker_and_a_driver(cluster, tmp_path):
     finish(tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_a_cluster_gives_the_same_table(cluster, tmp_path):
     profile = replace(PROFILES["smoke"], simulations=1, backgrounds=("noisy",))
     local = reproduce(profile, gather(), tmp_path / "local")

@@ -20,6 +20,7 @@ def rng():
 
 
 @pytest.mark.parametrize("sites", [39, pytest.param(200, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 def test_trees_are_tried_at_any_number_of_sites(rng, sites):
     X = rng.lognormal(0, 2, (6000, 3))
     y = (X[:, 0] > 1) ^ (X[:, 1] > 1)

@@ -178,7 +178,7 @@ def test_later_dates_get_a_warning(X, patients, form):
 
 
 @pytest.mark.parametrize("width, rows", [(5, 1), (5, 3000), (300, 200)])
-@pytest.mark.grid(2)
+@pytest.mark.grid(1)
 def test_rows_like_the_training_rows_seldom_get_a_warning(width, rows):
     rng = np.random.default_rng(0)
 

@@ -64,7 +64,6 @@ def test_a_released_text_model_still_takes_features():
     np.testing.assert_allclose(found[:, 0], expected["p_ill"], atol=1e-3)
 
 
-@pytest.mark.grid(1)
 def test_pictures_paths_folders_and_features_agree(scans, tmp_path):
     pictures, y, site = scans
     files = [tmp_path / "root" / site[k] / y[k] / f"{k:03}.png" for k in y.index]

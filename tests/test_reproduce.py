@@ -34,7 +34,6 @@ def shrunk(name):
     )
 
 
-@pytest.mark.grid(1)
 def test_every_family_fine_tunes(tmp_path):
     sweep = reproduce(shrunk("gpu"), experiment.gather(), tmp_path)
     table = sweep.candidates.set_index("family")

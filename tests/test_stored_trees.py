@@ -55,6 +55,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.grid(8)
 def test_an_edited_tree_is_a_damaged_file(stored, edit, tmp_path):
     about, tensors = stored
     text = tensors["trees/label/0"].numpy().tobytes().decode()

@@ -73,7 +73,7 @@ def _tell(report: "Report", out: Path) -> None:
         end="\n\n",
     )
     _show(report.overview())
-    print(found._details.worst_group, end="\n\n")
+    print(found.details.worst_group, end="\n\n")
     _show(readable_cells(found))
     for measure, table in report.unseen_tables().items():
         print(f"\n{measure} where training never saw the group:")

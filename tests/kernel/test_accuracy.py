@@ -29,7 +29,7 @@ def problem(n, d, seed=0, groups=2):
         (259, 130),
     ],
 )
-@pytest.mark.grid(8)
+@pytest.mark.grid(6)
 def test_awkward_sizes(agrees, n, d):
     agrees(*problem(n, d), sigma=math.sqrt(d))
 
@@ -148,6 +148,7 @@ def test_identical_groups_give_zero(mmd2, sigma):
 
 
 @pytest.mark.parametrize("sigma", [3, 1000, "median"])
+@pytest.mark.grid(3)
 def test_row_order_does_not_matter(mmd2, sigma):
     x, groups, weights = problem(90, 9)
     order = groups.argsort()

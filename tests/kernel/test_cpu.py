@@ -26,7 +26,7 @@ KINDS = {
 
 @pytest.mark.parametrize("n, d", [(1, 3), (2, 1), (33, 1), (64, 300), (256, 32), (1500, 7)])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.grid(14)
+@pytest.mark.grid(8)
 def test_the_quick_median_is_the_same_to_rounding(n, d, kind):
     x = KINDS[kind](torch.randn(n, d, generator=torch.Generator().manual_seed(0)))
     assert math.isclose(_cpu_median(x), median_distance(x), rel_tol=4 * torch.finfo(x.dtype).eps)

@@ -68,6 +68,7 @@ def test_nothing_to_compare_gives_zero(mmd2, groups, weights, strata, unbiased):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("groups", [GROUPS, 0 * GROUPS])
 @pytest.mark.parametrize("d", [1, 200])
+@pytest.mark.grid(8)
 def test_nan_is_never_hidden(mmd2, bad, groups, d):
     x, weights = rows(14, d), torch.arange(14.0)
     x[0, -1] = bad  # in a row with no weight

@@ -31,7 +31,7 @@ def problem():
 def test_auto_takes_it_where_triton_cannot_serve(monkeypatch, is_cuda, dtype, serves, expected):
     monkeypatch.setattr(op, "_triton_serves", lambda device: serves)
     x = SimpleNamespace(is_cpu=False, is_cuda=is_cuda, dtype=dtype, device=None)
-    assert op._best_backend(x) == expected
+    assert op.best_backend(x) == expected
 
 
 @pytest.mark.parametrize("sigma", [2, 5, 1000])

@@ -77,6 +77,7 @@ def test_fused_labels_give_the_same_pairs(device, n, labels):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion would end the context")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("bad", [-1e-9, math.inf, math.nan])
+@pytest.mark.grid(2)
 def test_a_bad_weight_anywhere_is_refused(mmd2, bad):
     weights = torch.ones(2, 40)
     weights[1, 39] = bad

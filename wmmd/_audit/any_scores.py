@@ -255,7 +255,7 @@ def audit_named(
         roles=replace(roles, positive=matched.positive),
         uncut=data.uncut,
     )
-    details = replace(found._details, cautions=tuple(cautions))
+    details = replace(found.details, cautions=tuple(cautions))
     return replace(found, notes=(counted, *matched.notes, *cautions), _details=details)
 
 # %% ../../nbs/5_app/08_any_scores.ipynb #cf5e153e

@@ -97,6 +97,10 @@ class Audit:
     notes: tuple[str, ...] = ()  # how the inputs were read
     _details: Details = field(default=Details(), repr=False)
 
+    @property
+    def details(self) -> Details:
+        return self._details  # the field keeps its released name
+
     def plot(self) -> "Figure":
         """Each group's shift, with its interval, in a panel for each class."""
         from wmmd._report.page import overview_chart
@@ -107,7 +111,7 @@ class Audit:
         """Write the full report to `path`, as one HTML file."""
         from wmmd._report.page import render_page
 
-        page = render_page(f"Do the scores depend on {self._details.roles.aux}?", self, self.notes)
+        page = render_page(f"Do the scores depend on {self.details.roles.aux}?", self, self.notes)
         with atomic(Path(path)) as draft:
             draft.write_text(page, encoding="utf-8")
 
@@ -115,15 +119,15 @@ class Audit:
         return {
             "verdict": self.verdict,
             "summary": self.summary,
-            "tolerance": self._details.tolerance,
+            "tolerance": self.details.tolerance,
             "gap": dict(zip(("estimate", "low", "high"), self.gap, strict=True)),
             "invariance_test": self.test and asdict(self.test),
             "auroc": self.auroc,
             "worst_shift_auroc": self.curve.min(),
             "worst_group_accuracy": self.worst_group_accuracy,
-            "worst_group_rests_on": self._details.worst_group,
+            "worst_group_rests_on": self.details.worst_group,
             "auroc_by_shift": {str(shift): value for shift, value in self.curve.items()},
-            "shift_curve_rests_on": self._details.curve,
+            "shift_curve_rests_on": self.details.curve,
             "cells": self.cells.to_dict("records"),
         }
 
@@ -298,9 +302,9 @@ def _within_bins(
     seed: int | None,
 ) -> Audit:
     """The `clear` audit, or its correction if finer bins show a leak."""
-    tolerance = clear._details.tolerance
+    tolerance = clear.details.tolerance
     for name, finer, groups in _finer_groups(uncut, labels):
-        roles = replace(clear._details.roles, aux=name)
+        roles = replace(clear.details.roles, aux=name)
         options: dict[str, Any] = {"tolerance": tolerance, "roles": roles}
         found = audit_scores(
             scores, predicted, finer, usual_sides(finer), (classes, groups), seed, **options

@@ -126,13 +126,13 @@ def image_features(
     Images of high bit depth are put on one `scale`, by default the one that holds them all.
     """
     name = backbone.fingerprint
-    deep = {} if scale == "format 1" else value_ranges(paths)
-    scale = scale or common_scale(deep.values())
+    high_depth = {} if scale == "format 1" else value_ranges(paths)
+    scale = scale or common_scale(high_depth.values())
     step = _GPU_BATCH if next(backbone.encoder.parameters()).is_cuda else _CPU_BATCH
     with _database(cache) as database:
         stored = database.execute("SELECT image FROM features WHERE backbone = ?", (name,))
         keys = survey(paths, frozenset(digest for (digest,) in stored))
-        for k in deep:
+        for k in high_depth:
             keys[k] = hashlib.sha256(keys[k] + np.array(scale, "<f8").tobytes()).digest()
         vectors = _sound_vectors(database, name, keys)
         todo = list({k: p for k, p in zip(keys, paths, strict=True) if k not in vectors}.items())

@@ -32,6 +32,7 @@ from wmmd._estimators.finetune import (
 from .._featurisers.columns import Column
 from .._featurisers.encoders import restore_featuriser
 from .._files.tables import column_finder
+from .._search.any_estimator import EstimatorEnsemble, Recoded
 from .._search.correction import Readout
 from .._search.learners import head_learners
 from .._search.methods import Method
@@ -240,6 +241,21 @@ class PickledPredictor:
     """Receives the `scores`, `readout` and `prior_shift` of the second release."""
 
 
+def _recoded(ensemble: EstimatorEnsemble) -> EstimatorEnsemble:
+    """The second release fitted its copies to the numbers of the groups themselves."""
+
+    def wrapped(fitted: Any, classes: int) -> Any:
+        if fitted is None or isinstance(fitted, Recoded):
+            return fitted
+        return Recoded(fitted, np.arange(classes), torch.arange(classes))
+
+    aux = [
+        [wrapped(fitted, ensemble.groups if len(fold) == 1 else 2) for fitted in fold]
+        for fold in ensemble.aux
+    ]
+    return replace(ensemble, aux=aux)
+
+
 def upgrade_pickle(state: dict[str, Any]) -> dict[str, Any]:
     """Today's attributes, from those of an estimator that was pickled with no version."""
     state = InvariantClassifier().get_params() | state
@@ -254,7 +270,8 @@ def upgrade_pickle(state: dict[str, Any]) -> dict[str, Any]:
         state["_readout"] = Readout(same, same.new_zeros(len(same)))
         state["tradeoff_"] = None
     elif predictor := state.pop("_predictor", None):
-        state["_ensemble"] = predictor.scores
+        is_users = isinstance(predictor.scores, EstimatorEnsemble)
+        state["_ensemble"] = _recoded(predictor.scores) if is_users else predictor.scores
         state["_readout"] = predictor.readout
         state["_prior_shift"] = predictor.prior_shift
         if state["featuriser_"].kind == "image":

@@ -32,7 +32,7 @@ _TABLE = [
     (
         "data.backbones",
         "_featurisers.backbones",
-        "to_pixels ImageEncoder Backbone load_backbone _Pooled",
+        "to_pixels ImageEncoder Backbone load_backbone _Pooled _Features",
     ),
     ("data.columns", "_featurisers.columns", "MAX_CATEGORIES Column"),
     ("data.columns", "_released.adapters", "featurise"),
@@ -56,7 +56,11 @@ _TABLE = [
     ("data.values", "_files.numbers", "decimal_mark numbers"),
     ("data.values", "_files.spellings", "labels=label_column splits"),
     ("data.values", "_files.tables", "paths"),
-    ("method.any_estimator", "_search.any_estimator", "_Committee=EstimatorEnsemble"),
+    (
+        "method.any_estimator",
+        "_search.any_estimator",
+        "_Committee=EstimatorEnsemble _Recoded=Recoded",
+    ),
     ("method.checkpoint", "method.trainer", "save_checkpoint load_checkpoint"),
     (
         "method.correction",

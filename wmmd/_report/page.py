@@ -47,7 +47,7 @@ def _surest(cells: pd.DataFrame, column: str, most: int) -> list[str]:
 def _by_class(found: Audit, draw: Callable[[Axes, pd.DataFrame], None], xlabel: str) -> Figure:
     """A panel for each class. `draw` gets its cells, with their heights in the column `line`."""
     cells = found.cells
-    roles = found._details.roles
+    roles = found.details.roles
     labels = _surest(cells, "label", _MAX_PANELS)
     groups = _surest(cells, "aux", _MAX_LINES)
     across = min(len(labels), 4 if len(labels) > 6 else 3)
@@ -68,7 +68,7 @@ def _by_class(found: Audit, draw: Callable[[Axes, pd.DataFrame], None], xlabel: 
 
 # %% ../../nbs/5_app/09_page.ipynb #89adacc0
 def overview_chart(found: Audit) -> Figure:
-    tolerance = found._details.tolerance
+    tolerance = found.details.tolerance
     # One cell of five rows must not squeeze all the others into the middle.
     ends = found.cells[["low", "high"]].abs().max(axis=1)
     leaking = ends[found.cells["verdict"] == "leaks"]
@@ -90,7 +90,7 @@ def overview_chart(found: Audit) -> Figure:
 # %% ../../nbs/5_app/09_page.ipynb #f78fc366
 def _accuracy_chart(found: Audit) -> Figure:
     labels = list(found.cells["label"].unique())
-    roles = found._details.roles
+    roles = found.details.roles
 
     def draw(axes: Axes, cells: pd.DataFrame) -> None:
         if len(labels) == 2:
@@ -108,8 +108,8 @@ def _accuracy_chart(found: Audit) -> Figure:
 # %% ../../nbs/5_app/09_page.ipynb #b6485fcc
 def _scores_chart(found: Audit) -> Figure:
     def draw(axes: Axes, cells: pd.DataFrame) -> None:
-        assert found._details.quantiles is not None
-        low, first, median, third, high = found._details.quantiles.loc[cells.index].to_numpy().T
+        assert found.details.quantiles is not None
+        low, first, median, third, high = found.details.quantiles.loc[cells.index].to_numpy().T
         axes.hlines(cells["line"], low, high, "#0072B2", lw=1)
         axes.hlines(cells["line"], first, third, "#0072B2", lw=6, alpha=0.5)
         axes.scatter(median, cells["line"], 60, "black", marker="|", zorder=3)
@@ -120,8 +120,8 @@ def _scores_chart(found: Audit) -> Figure:
 
 # %% ../../nbs/5_app/09_page.ipynb #ad84e795
 def _calibration_chart(found: Audit) -> Figure:
-    table = found._details.calibration
-    roles = found._details.roles
+    table = found.details.calibration
+    roles = found.details.roles
     assert table is not None
     figure = Figure(figsize=(6.4, 3.4), layout="constrained")
     axes = figure.subplots()
@@ -130,7 +130,7 @@ def _calibration_chart(found: Audit) -> Figure:
     for group, colour in zip(largest, COLOURS, strict=False):
         bands = table[table["aux"] == group]
         lines += axes.plot("score", "observed", "o-", data=bands, ms=4, color=colour)
-    if found._details.is_probability:
+    if found.details.is_probability:
         axes.axline((0, 0), slope=1, color="grey", linestyle="--", linewidth=1)
     two = found.cells["label"].nunique() == 2
     name = _literal(found.cells["score"].iloc[0]) if two else "the predicted class"
@@ -147,7 +147,7 @@ def _calibration_chart(found: Audit) -> Figure:
 def curve_chart(audits: Mapping[str, Audit], trained_at: float | None = None) -> Figure:
     figure = Figure(figsize=(6.4, 3.4), layout="constrained")
     axes = figure.subplots()
-    roles = list(audits.values())[-1]._details.roles
+    roles = list(audits.values())[-1].details.roles
     plot_shifts(axes, {name: found.curve for name, found in audits.items()}, trained_at)
     axes.set_xlabel(
         f"Share of each {_literal(roles.label)} that comes with its usual {_literal(roles.aux)}"
@@ -180,7 +180,7 @@ def tradeoff_chart(tradeoff: pd.DataFrame, strength: float) -> Figure:
 def readable_cells(found: Audit) -> pd.DataFrame:
     """The cells as text, under the user's own names."""
     cells = found.cells
-    roles = found._details.roles
+    roles = found.details.roles
 
     def spelt(form: str, *columns: str) -> list[str]:
         rows = cells[list(columns)].itertuples(index=False)
@@ -189,7 +189,8 @@ def readable_cells(found: Audit) -> pd.DataFrame:
     short = (cells["verdict"] == "unclear") & (cells["units"] < cells["units_needed"])
     advice = cells["units_needed"].map(": needs about {:,}".format).where(short, "")
     advice = advice.mask(cells["shape_differs"], ": spread or shape")
-    advice = advice.mask(cells["errors_differ"], ": error rate")
+    if "errors_differ" in cells:  # an audit from an older pickle has no error rates
+        advice = advice.mask(cells["errors_differ"], ": error rate")
     columns = [
         (roles.label, cells["label"].tolist()),
         (roles.aux, cells["aux"].tolist()),
@@ -240,14 +241,14 @@ _PARTS = """
 {% set colour = {"leaks": "#D55E00", "clear": "#0072B2", "unclear": "#E69F00"}[found.verdict] %}
 <p style="border-left: .5rem solid {{ colour }}; padding: .8rem 1rem; background: #8881">
 <strong>{{ found.verdict | capitalize }}.</strong> {{ found.summary }}</p>
-{% for caution in found._details.cautions %}<p><strong>Note.</strong> {{ caution }}</p>{% endfor %}
+{% for caution in found.details.cautions %}<p><strong>Note.</strong> {{ caution }}</p>{% endfor %}
 {% endmacro %}
 """
 
 _CARD = """<div class="tex2jax_ignore mathjax_ignore">{{ verdict(found) }}{{ table(cells) }}
 <p><small>{% if hidden %}{{ hidden }} more cells are in <code>.cells</code>. {% endif %}
 Shifts are in standard deviations, against the other groups; brackets hold 95% intervals.
-{{ found.notes | reject("in", found._details.cautions) | join(" ") }}</small></p></div>"""
+{{ found.notes | reject("in", found.details.cautions) | join(" ") }}</small></p></div>"""
 
 # %% ../../nbs/5_app/09_page.ipynb #b10dd2b6
 _ANSWER = """<!doctype html>
@@ -265,7 +266,7 @@ th, td { padding: .2rem .7rem; text-align: left; border-bottom: 1px solid #ddd }
 figure { display: inline-block; width: 10rem; margin: 0 .6rem .8rem 0; vertical-align: top }
 figcaption, .help { font-size: .9rem; color: #444 } details { margin: 1rem 0 } summary { cursor: pointer }
 </style></head><body>
-{% set roles, tolerance = found._details.roles, found._details.tolerance %}
+{% set roles, tolerance = found.details.roles, found.details.tolerance %}
 <h1>{{ title }}</h1>
 {{ verdict(found) }}
 {% if comparison %}<p>{{ comparison | join(" ") }}</p>{% endif %}
@@ -278,7 +279,7 @@ or the groups may really differ, as when one sees milder cases.</p>
 _EVIDENCE = """{% if charts %}
 <h2>{{ "Sensitivity and specificity" if two else "Accuracy" }} by {{ roles.aux }}</h2>
 <img src="{{ charts.accuracy }}" alt="The share classed rightly in each group; the table below has the figures">
-<p>{{ found._details.worst_group }}</p>
+<p>{{ found.details.worst_group }}</p>
 <h2>Who is scored higher or lower</h2>
 <img src="{{ charts.shifts }}" alt="Each group's shift; the table below has the figures">
 <p class="help">A shift is a group's mean score, less that of the other groups with the same {{ roles.label }}.
@@ -294,7 +295,7 @@ chance that all the lines together hold their true values.</p>
 <h2>Calibration</h2>
 <img src="{{ charts.calibration }}" alt="How often a class occurs, against its score, in each group">
 <p class="help">Each point is a band of scores in one group.
-{% if found._details.is_probability %}On the dashed line, a score of 0.3 comes true three times in ten.{% endif %}
+{% if found.details.is_probability %}On the dashed line, a score of 0.3 comes true three times in ten.{% endif %}
 Where {{ roles.label }} is spread differently over the groups, scores that ignore {{ roles.aux }} can't be
 calibrated in all of them. So lines that lie apart here are no sign of a leak.</p>
 {% endif %}
@@ -303,7 +304,7 @@ calibrated in all of them. So lines that lie apart here are no sign of a leak.</
 <p class="help">AUROC is the chance that a case is scored above a non-case: 0.5 is a coin toss, and 1 is perfect.
 The rows are reweighted so that the link is reversed on the left (0.1) and strong on the right (0.9).
 Scores that ignore {{ roles.aux }} give a flat line.</p>{% endif %}
-<p class="help">{{ found._details.curve }}</p>
+<p class="help">{{ found.details.curve }}</p>
 """
 
 # %% ../../nbs/5_app/09_page.ipynb #cb0e5932
@@ -368,7 +369,7 @@ def render_page(
         "scores": _scores_chart,
         "calibration": _calibration_chart,
     }
-    has_rows = found.cells["rows"].any() and found._details.quantiles is not None
+    has_rows = found.cells["rows"].any() and found.details.quantiles is not None
     has_curve = found.curve.notna().all()
     return _render(
         _PAGE,

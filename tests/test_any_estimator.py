@@ -174,3 +174,25 @@ def test_a_fold_that_lacks_a_rare_class(estimator):
 def test_what_cannot_serve_is_refused_by_name(estimator, message):
     with pytest.raises(ValueError, match=message):
         wmmd.InvariantClassifier(estimator=estimator).fit(*drawn(2, 2, 0.5))
+
+
+def test_an_estimator_that_takes_the_frame_is_fitted_only_to_folds(patients, monkeypatch):
+    sizes, fit = [], LogisticRegression.fit
+
+    def counted(self, X, y, sample_weight=None):
+        sizes.append(len(y))
+        return fit(self, X, y, sample_weight)
+
+    monkeypatch.setattr(LogisticRegression, "fit", counted)
+    model = wmmd.InvariantClassifier(
+        "plain", estimator=make_pipeline(BY_NAME, LogisticRegression())
+    )
+    model.fit(patients[FEATURES], patients.diagnosis)
+    assert sorted(sizes) == [666, 667, 667] and "our features" not in " ".join(model.notes_)
+
+
+def test_an_estimator_that_fails_on_our_features_too_gives_its_first_error(patients):
+    picked = make_column_transformer((OneHotEncoder(), ["no such column"]))
+    model = wmmd.InvariantClassifier(estimator=make_pipeline(picked, LogisticRegression()))
+    with pytest.raises(ValueError, match="not a column of the dataframe|no such column"):
+        model.fit(patients[FEATURES], patients.diagnosis, patients.site)

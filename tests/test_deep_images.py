@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torch import nn
 
 import wmmd
@@ -19,7 +19,7 @@ COLOUR = np.dstack([TWELVE_BITS, TWELVE_BITS[::-1], TWELVE_BITS[:, ::-1]])
 OPAQUE = np.full_like(TWELVE_BITS, 65535)
 
 
-def png(pixels):
+def png(pixels, *extra):
     """A 16-bit PNG, which Pillow can't write in colour. Each row is stored less the one above."""
 
     def chunk(kind, data):
@@ -31,7 +31,7 @@ def png(pixels):
     rows = pixels.astype(">u2").reshape(height, -1).view(np.uint8)
     filtered = np.insert(np.diff(rows, axis=0, prepend=0 * rows[:1]), 0, 2, axis=1)
     header = struct.pack(">IIBBBBB", width, height, 16, {2: 4, 3: 2, 4: 6}[bands], 0, 0, 0)
-    chunks = (b"IHDR", header), (b"IDAT", zlib.compress(filtered.tobytes())), (b"IEND", b"")
+    chunks = (b"IHDR", header), *extra, (b"IDAT", zlib.compress(filtered.tobytes())), (b"IEND", b"")
     return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in chunks)
 
 
@@ -71,6 +71,24 @@ def test_deep_colour_that_cannot_be_read_is_named(tmp_path):
     (tmp_path / "ink.tif").write_bytes(tiff(np.dstack([COLOUR, OPAQUE]), photometric=5))
     with pytest.raises(ValueError, match="ink.tif: 16-bit colour is read only as"):
         read_image(tmp_path / "ink.tif")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_deep_colour_is_turned_upright(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    (tmp_path / "deep.png").write_bytes(png(COLOUR, (b"eXIf", exif.tobytes()[6:])))
+    shallow = Image.fromarray(np.rint(COLOUR / 4095 * 255).astype(np.uint8))
+    shallow.save(tmp_path / "shallow.png", exif=exif)
+    deep, expected = (read_image(tmp_path / name) for name in ("deep.png", "shallow.png"))
+    np.testing.assert_array_equal(deep, expected)
+
+
+@pytest.mark.parametrize("data", [png(COLOUR), tiff(COLOUR)], ids=["PNG", "TIFF"])
+def test_deep_colour_that_is_cut_short_is_named(tmp_path, data):
+    (tmp_path / "scan").write_bytes(data[: len(data) * 2 // 3])
+    with pytest.raises(ValueError, match="cannot read image .*scan"):
+        read_image(tmp_path / "scan")
 
 
 def scan(path, level, brightest):

@@ -147,3 +147,12 @@ def test_units_must_cover_the_validation_rows_too(patients):
     given = patients[["marker"]], patients.diagnosis, patients.site
     with pytest.raises(ValueError, match="2000 rows, any validation rows included, and has 1000"):
         wmmd.InvariantClassifier("plain").fit(*given, validation=given, units=range(1000))
+
+
+def test_a_text_column_in_python_takes_the_decimal_mark_that_its_frame_proves(patients):
+    numbers = pd.DataFrame({"dose": (20 + patients.marker).round(3), "weight": patients.reading})
+    text = pd.DataFrame({"dose": numbers.dose.map("{:.3f}".format), "weight": patients.reading})
+    text = text.astype(str).apply(lambda column: column.str.replace(".", ","))
+    models = [wmmd.InvariantClassifier("plain").fit(X, patients.diagnosis) for X in (numbers, text)]
+    assert models[1].featuriser_.columns[0].median == pytest.approx(numbers.dose.median())
+    np.testing.assert_allclose(*(model.predict_proba(numbers) for model in models), atol=1e-6)

@@ -108,92 +108,47 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, value)
 
 # %% ../nbs/plumbing/04_cli.ipynb #2df9a55d
-def _add_out(parser: _Parser, required: bool = False, default: Path | None = None) -> None:
-    parser.add_argument(
-        "--out",
-        type=Path,
-        required=required,
-        default=default,
-        metavar="DIR",
-        help="the output folder",
-    )
-
-
-def _add_overwrite(parser: _Parser) -> None:
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
-
-
-def _add_quiet(parser: _Parser) -> None:
-    parser.add_argument("--quiet", dest="progress", action="store_false", help="show no progress")
-
-
-def _add_seed(parser: _Parser) -> None:
-    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: 0)")
-
-
-def _add_device(parser: _Parser) -> None:
-    parser.add_argument(
-        "--device",
+_SHARED: dict[str, dict[str, Any]] = {
+    "--out": dict(type=Path, metavar="DIR", help="the output folder"),
+    "--overwrite": dict(action="store_true", help="replace an existing output"),
+    "--quiet": dict(dest="progress", action="store_false", help="show no progress"),
+    "--seed": dict(type=int, default=0, help="the random seed (default: 0)"),
+    "--device": dict(
         metavar="NAME",
         help="where networks run, such as cpu or cuda:1 (default: the GPU if there is one)",
-    )
-
-
-def _add_scheduler(parser: _Parser) -> None:
-    parser.add_argument(
-        "--scheduler", metavar="ADDRESS", help="run the jobs on this Dask scheduler"
-    )
-
-# %% ../nbs/plumbing/04_cli.ipynb #728dec25
-def _add_table(parser: _Parser) -> None:
-    parser.add_argument(
-        "table",
+    ),
+    "--scheduler": dict(metavar="ADDRESS", help="run the jobs on this Dask scheduler"),
+    "--workers": dict(
+        type=_positive, help="local processes (default: one a core up to 8, or one on a GPU)"
+    ),
+    "table": dict(
         type=Path,
         metavar="TABLE",
         help="a CSV, TSV, JSON Lines, Parquet or xlsx file; text may be gzipped",
-    )
-
-
-def _add_label_and_aux(parser: _Parser, required: bool) -> None:
-    parser.add_argument(
-        "--label", action=_Once, required=required, metavar="COL", help="the column to predict"
-    )
-    parser.add_argument(
-        "--aux",
-        required=required,
-        action="append",
-        metavar="COL",
-        help="the shortcut; repeat to cross several",
-    )
-
-
-def _add_unit(parser: _Parser) -> None:
-    parser.add_argument(
-        "--unit",
-        "--group",
+    ),
+    "--label": dict(action=_Once, metavar="COL", help="the column to predict"),
+    "--aux": dict(action="append", metavar="COL", help="the shortcut; repeat to cross several"),
+    "--unit": dict(
         dest="group",
         action=_Once,
         metavar="COL",
         help="the patient, or other unit, whose rows are split and tested together",
-    )
-
-
-def _add_bins(parser: _Parser) -> None:
-    parser.add_argument(
-        "--bins",
+    ),
+    "--bins": dict(
         type=int,
         metavar="N",
         help="quantile bins for a continuous aux (default: 4); 0 keeps every value a group",
-    )
+    ),
+    "--decimal": dict(
+        choices=[".", ","], metavar="MARK", help="the decimal mark, where a file leaves it open"
+    ),
+}
+_OLDER_FLAGS = {"--unit": ["--group"]}
 
 
-def _add_decimal(parser: _Parser) -> None:
-    parser.add_argument(
-        "--decimal",
-        choices=[".", ","],
-        metavar="MARK",
-        help="the decimal mark, where a file leaves it open",
-    )
+def _add_shared(parser: _Parser, *flags: str, **changes: Any) -> None:
+    for flag in flags:
+        parser.add_argument(flag, *_OLDER_FLAGS.get(flag, []), **_SHARED[flag] | changes)
 
 # %% ../nbs/plumbing/04_cli.ipynb #9990d3c6
 def _demo(args: argparse.Namespace) -> None:
@@ -217,15 +172,11 @@ def _demo(args: argparse.Namespace) -> None:
 def _add_demo(commands: Any) -> None:
     summary = "remove most of a shortcut from embedded digits, in a minute or two"
     parser = _command(commands, "demo", _demo, summary)
-    _add_seed(parser)
-    _add_device(parser)
-    _add_overwrite(parser)
-    _add_out(parser)
-    _add_quiet(parser)
+    _add_shared(parser, "--seed", "--device", "--overwrite", "--out", "--quiet")
 
 # %% ../nbs/plumbing/04_cli.ipynb #b98d692b
 def _fit(args: argparse.Namespace) -> None:
-    if args.table.is_dir():
+    if args.table.is_dir():  # a folder's own layout names them
         args.label = args.label or "label"
         args.aux = args.aux or ["aux"]
     elif not (args.label and args.aux):
@@ -262,7 +213,7 @@ def _add_inputs(parser: _Parser) -> None:
         metavar="COL",
         help="train/val/test or 0/1/2 (default: a stratified 60/20/20)",
     )
-    _add_unit(parser)
+    _add_shared(parser, "--unit")
     parser.add_argument(
         "--ignore",
         action="append",
@@ -328,16 +279,11 @@ def _add_training(parser: _Parser) -> None:
 def _add_fit(commands: Any) -> None:
     summary = "train on a table, or on a folder of aux/label/file; write a model and a report"
     parser = _command(commands, "fit", _fit, summary)
-    _add_table(parser)
-    _add_bins(parser)
-    _add_decimal(parser)
-    _add_seed(parser)
-    _add_device(parser)
-    _add_scheduler(parser)
-    _add_overwrite(parser)
-    _add_out(parser, required=True)
-    _add_quiet(parser)
-    _add_label_and_aux(parser, required=False)  # a folder's own layout names them
+    _add_shared(
+        parser, "table", "--bins", "--decimal", "--seed", "--device", "--scheduler", "--overwrite"
+    )
+    _add_shared(parser, "--out", required=True)
+    _add_shared(parser, "--quiet", "--label", "--aux")
     _add_inputs(parser)
     _add_training(parser)
 
@@ -363,12 +309,9 @@ def _add_predict(commands: Any) -> None:
     summary = "add a saved model's predictions to a table, or to the list of a folder's files"
     parser = _command(commands, "predict", _predict, summary)
     parser.add_argument("model", type=Path, metavar="DIR", help="the folder that fit wrote")
-    _add_table(parser)
-    _add_decimal(parser)
-    _add_device(parser)
-    _add_overwrite(parser)
+    _add_shared(parser, "table", "--decimal", "--device", "--overwrite")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the CSV to write")
-    _add_quiet(parser)
+    _add_shared(parser, "--quiet")
     parser.add_argument(
         "--column",
         action=_Once,
@@ -411,14 +354,9 @@ def _audit(args: argparse.Namespace) -> None:
 def _add_audit(commands: Any) -> None:
     summary = "test whether any model's scores depend on a shortcut, given the label"
     parser = _command(commands, "audit", _audit, summary)
-    _add_table(parser)
-    _add_label_and_aux(parser, required=True)
-    _add_bins(parser)
-    _add_decimal(parser)
-    _add_seed(parser)
-    _add_overwrite(parser)
-    _add_out(parser)
-    _add_quiet(parser)
+    _add_shared(parser, "table")
+    _add_shared(parser, "--label", "--aux", required=True)
+    _add_shared(parser, "--bins", "--decimal", "--seed", "--overwrite", "--out", "--quiet")
     parser.add_argument(
         "--score",
         required=True,
@@ -437,7 +375,7 @@ def _add_audit(commands: Any) -> None:
         type=float,
         help="for accuracy (default: 0.5 or 0, if that divides the scores)",
     )
-    _add_unit(parser)
+    _add_shared(parser, "--unit")
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -496,10 +434,9 @@ def _add_generate(commands: Any) -> None:
     summary = "composite birds, or by default digits, on backgrounds"
     parser = _command(commands, "generate", _generate, summary)
     _add_sources(parser)
-    _add_seed(parser)
-    _add_overwrite(parser)
-    _add_out(parser, required=True)
-    _add_quiet(parser)
+    _add_shared(parser, "--seed", "--overwrite")
+    _add_shared(parser, "--out", required=True)
+    _add_shared(parser, "--quiet")
     parser.add_argument(
         "--agreement",
         type=float,
@@ -521,14 +458,6 @@ def _add_generate(commands: Any) -> None:
 
 # %% ../nbs/plumbing/04_cli.ipynb #64b701c7
 _MAX_WORKERS = 8  # each holds its own torch, and its own copy of the data
-
-
-def _add_workers(parser: _Parser) -> None:
-    parser.add_argument(
-        "--workers",
-        type=_positive,
-        help="local processes (default: one a core up to 8, or one on a GPU)",
-    )
 
 
 def _workers(args: argparse.Namespace) -> int:
@@ -573,11 +502,7 @@ def _add_reproduce(commands: Any) -> None:
     summary = "run the paper's experiments; resumes if stopped"
     parser = _command(commands, "reproduce", _reproduce, summary)
     _add_sources(parser)
-    _add_device(parser)
-    _add_workers(parser)
-    _add_scheduler(parser)
-    _add_out(parser)
-    _add_quiet(parser)
+    _add_shared(parser, "--device", "--workers", "--scheduler", "--out", "--quiet")
     parser.add_argument(
         "--profile", required=True, choices=["smoke", "cpu", "finetune", "gpu", "paper"]
     )
@@ -600,10 +525,9 @@ def _compare(args: argparse.Namespace) -> None:
 
 def _add_compare(commands: Any) -> None:
     parser = _command(commands, "compare", _compare, "compare the default method with its rivals")
-    _add_device(parser)
-    _add_workers(parser)
-    _add_out(parser, default=Path("runs/compare"))
-    _add_quiet(parser)
+    _add_shared(parser, "--device", "--workers")
+    _add_shared(parser, "--out", default=Path("runs/compare"))
+    _add_shared(parser, "--quiet")
     parser.add_argument(
         "--data",
         type=Path,
@@ -626,10 +550,7 @@ def _bench(args: argparse.Namespace) -> None:
 
 def _add_bench(commands: Any) -> None:
     parser = _command(commands, "bench", _bench, "measure speed, memory and error against peers")
-    _add_device(parser)
-    _add_overwrite(parser)
-    _add_out(parser)
-    _add_quiet(parser)
+    _add_shared(parser, "--device", "--overwrite", "--out", "--quiet")
     names = ["loss", "test", "audit", "verdicts", "power", "table", "wide", "adult", "workers"]
     parser.add_argument("what", nargs="?", default="loss", choices=names)
     parser.add_argument("--data", type=Path, metavar="DIR", help="with tables/adult.csv, for adult")

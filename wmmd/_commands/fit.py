@@ -38,7 +38,7 @@ from .._featurisers.mismatches import report_mismatches
 from .._featurisers.sentences import DEFAULT_ENCODER
 from .._files.frames import take_rows
 from .._files.images import ImageScale, read_image
-from .._files.spellings import fold
+from .._files.spellings import canonical
 from .._files.tables import columns_named, find_column, paths
 from .._report.report import Report, write_report
 from .._report.sections import at_unseen_sites, proxy_features
@@ -257,7 +257,7 @@ def _shown(candidates: pd.DataFrame) -> pd.DataFrame:
 # %% ../../nbs/5_app/13_fit.ipynb #d10be6e3
 def _roles(request: Request, data: LabelledTable) -> Roles:
     """The user's names for things, and their positive class."""
-    is_yes = [fold(name) in ("1", "1.0", "y", "yes", "true", "positive") for name in data.classes]
+    is_yes = [canonical(name) in ("1", "y", "yes", "positive") for name in data.classes]
     positive = is_yes.index(True) if any(is_yes) else int(data.labels.y.bincount().argmin())
     if request.positive is not None:
         positive = class_index(data.classes, request.positive)

@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -36,13 +37,23 @@ def install(extras: str) -> None:
 
 
 def test() -> None:
-    # Compile the CPU kernel once, before the workers all want it.
-    run("python", "-c", "import torch, wmmd; wmmd.mmd2(torch.ones(2), [0, 1], sigma=1)")
-    # Notebooks run side by side, and threads that wait for a busy core are very slow.
-    run("nbdev_test", "--timing", OMP_NUM_THREADS="1")
-    workers = str(min(4, os.cpu_count() or 1))
-    chosen = [] if "--all" in sys.argv else ["-m", "not exhaustive"]
-    run("pytest", "-q", "-rs", "--durations=10", "-n", workers, *chosen, OMP_NUM_THREADS="1")
+    everything = "--all" in sys.argv
+    # Compile the CPU kernel and its median once, side by side, before the workers all want them.
+    first_calls = "mmd2(x, [0, 1] * 200, sigma=1)", "median_distance(x)"
+    start = "import torch; from wmmd.kernel.mmd import *; x = torch.randn(400, 8)"
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda call: run("python", "-c", f"{start}; {call}"), first_calls))
+    # Tests run side by side, and threads that wait for a busy core are very slow.
+    flags = ["--flags", "exhaustive"] if everything else []
+    run("nbdev_test", "--timing", *flags, OMP_NUM_THREADS="1")
+    options = [
+        "-q",
+        "-rsf",
+        "--durations=10",
+        "--dist=worksteal",
+        f"-n{min(4, os.cpu_count() or 1)}",
+    ]
+    run("pytest", *options, *([] if everything else ["-m", "not exhaustive"]), OMP_NUM_THREADS="1")
 
 
 def lint() -> None:

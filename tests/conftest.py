@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 
@@ -7,6 +8,9 @@ import torch
 # Triton reads this when it is imported, which torch may do at any point.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+gc.set_threshold(100_000)  # as the command line does; Python's own 700 slows imports by a third
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -124,7 +124,7 @@ def test_unclear_names_the_cells_and_their_needs(rng):
 @pytest.mark.parametrize(
     "squash", [lambda s: s > 2, np.round, lambda s: np.exp(5 * s), np.zeros_like]
 )
-@pytest.mark.grid(2)
+@pytest.mark.grid(1)
 def test_ties_and_skew_raise_no_false_alarms(rng, squash):
     tables = (study(rng, [400, 200, 60, 30, 20, 12]) for _ in range(20))
     verdicts = [audited(t.assign(score=squash(t["score"]))).verdict for t in tables]
@@ -136,6 +136,7 @@ def test_a_score_that_is_the_site(rng):
     assert audited(table.assign(score=table["site"] == "S1")).verdict == "leaks"
 
 
+@pytest.mark.exhaustive
 def test_repeated_patients_on_the_command_line(cli, rng):
     verdicts = []
     for _ in range(3):

@@ -75,6 +75,7 @@ def saved(kind, folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.grid(4)
 def test_features_are_the_makers(kind, tmp_path):
     model, processor = saved(kind, tmp_path)
     with torch.no_grad():
@@ -139,6 +140,7 @@ def test_a_module_that_is_random_in_eval_is_refused():
 
 
 @pytest.mark.parametrize("include_prompt, dimensions", [(False, None), (True, 32), (False, 32)])
+@pytest.mark.grid(1)
 def test_text_is_fine_tuned_as_it_is_predicted(include_prompt, dimensions):
     prompt = {"prompts": {"q": "a note from the clinic: "}, "default_prompt_name": "q"}
     name = "sentence-transformers/all-MiniLM-L6-v2"

@@ -122,6 +122,7 @@ def test_bad_images_are_listed_together(cli, scans, tmp_path):
     assert "2 of 240" in printed and "3.png" in printed and "200.png" in printed
 
 
+@pytest.mark.exhaustive
 def test_features_survive_an_interrupt(cli, scans, monkeypatch):
     embed, seen = Backbone.embed, []
 
@@ -139,6 +140,7 @@ def test_features_survive_an_interrupt(cli, scans, monkeypatch):
     assert (pd.read_csv("p.csv")["prediction"] == scans["diagnosis"]).mean() > 0.8
 
 
+@pytest.mark.exhaustive
 def test_a_fine_tuned_model_predicts_what_its_report_says(cli, scans):
     scans.assign(part=np.resize(["train", "val", "test"], 240)).to_csv("scans.csv", index=False)
     cli(
@@ -183,6 +185,7 @@ def test_strength_and_class_prior(cli, patients, tmp_path):
     assert wmmd.load("none").class_prior_.tolist() == [0.1, 0.9]
 
 
+@pytest.mark.exhaustive
 def test_the_report_is_of_the_predictions_whatever_the_prior(cli, patients):
     patients.to_csv("t.csv", index=False)
     cli("fit", "t.csv", *ROLES, "--out", "usual")

@@ -101,6 +101,7 @@ class Where:
         return Result([{"device": best_device()}])
 
 
+@pytest.mark.exhaustive
 def test_local_workers_are_told_the_device(tmp_path):
     with using_device("cpu:0"):
         run_jobs([Where("a"), Where("b")], tmp_path, workers=2)

@@ -38,7 +38,7 @@ class WithAux(wmmd.InvariantClassifier):
 @parametrize_with_checks(
     [wmmd.InvariantClassifier(), WithAux(), WithAux(estimator=LogisticRegression())]
 )
-@pytest.mark.grid(24)
+@pytest.mark.grid(12)
 def test_scikit_learn_checks(estimator, check, brief):
     check(estimator)
 
@@ -67,6 +67,7 @@ def test_every_method_but_plain_survives_a_reversal(patients, reversed_patients,
     assert model.candidates_["chosen"].sum() == 1
 
 
+@pytest.mark.exhaustive
 def test_three_classes_crossed_aux_and_a_nonlinear_signal():
     def draw(n, agreement, seed):
         rng = np.random.default_rng(seed)

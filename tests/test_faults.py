@@ -66,6 +66,7 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.exhaustive
 def test_driver_killed_at_random_moments(tmp_path):
     draw, done = random.Random(0), set()
     for _ in range(20):
@@ -105,6 +106,7 @@ def drive_with_no_room(folder):
         toy_sweep.main(folder, 1)
 
 
+@pytest.mark.exhaustive
 def test_a_write_that_runs_out_of_room_stops_the_sweep(tmp_path):
     run_jobs(toy_sweep.jobs(tmp_path)[:3], tmp_path)
     driver = CONTEXT.Process(target=drive_with_no_room, args=(tmp_path,))

@@ -79,6 +79,7 @@ def test_a_full_disk_is_reported_with_the_file(cli, patients, tmp_path, brief):
     assert {path: path.read_bytes() for path in out.iterdir()} == before
 
 
+@pytest.mark.exhaustive
 def test_a_closed_pipe_and_a_redirected_log(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)

@@ -56,6 +56,7 @@ def test_an_underscore_means_used_only_in_this_module():
         assert not [name.name for name in node.names if name.name.startswith("_")], parts
 
 
+@pytest.mark.exhaustive
 def test_a_wheel_works_outside_the_checkout(tmp_path, patients):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "wmmd", source / "wmmd", ignore=shutil.ignore_patterns("__pycache__"))

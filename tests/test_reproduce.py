@@ -34,6 +34,7 @@ def shrunk(name):
     )
 
 
+@pytest.mark.exhaustive
 def test_every_family_fine_tunes(tmp_path):
     sweep = reproduce(shrunk("gpu"), experiment.gather(), tmp_path)
     table = sweep.candidates.set_index("family")

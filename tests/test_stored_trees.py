@@ -65,6 +65,7 @@ def test_an_edited_tree_is_a_damaged_file(stored, edit, tmp_path):
         wmmd.load(tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_any_one_edit_is_refused_or_is_safe_to_predict_with(stored):
     import lightgbm
 

@@ -64,6 +64,7 @@ def test_a_leak_in_the_tail_is_not_clear(rng, label, jump, threshold):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.exhaustive
 def test_our_bins_do_not_hide_a_leak(rng, cli, tmp_path):
     y, age = rng.integers(2, size=20_000), rng.uniform(20, 80, 20_000)
     clean = rng.normal(2 * y - 1)

@@ -35,7 +35,7 @@ def test_awkward_sizes(agrees, n, d):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.grid(10)
+@pytest.mark.grid(6)
 def test_random_problems(agrees, seed):
     draw = random.Random(seed)
     n, d = draw.randint(8, 100), draw.choice([1, 2, 5, 16, 40, 64, 100])
@@ -91,7 +91,7 @@ AWKWARD = {
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("n, d", [(700, 1), (600, 5), (301, 40), (70, 200)])
 @pytest.mark.parametrize("kind", AWKWARD)
-@pytest.mark.grid(14)
+@pytest.mark.grid(9)
 def test_awkward_rows(agrees, backend, device, n, d, kind):
     n = n // 10 + 20 if backend == "triton" and device == "cpu" else n
     x, groups, weights = problem(n, d, groups=3)
@@ -132,6 +132,7 @@ def test_far_clusters_in_extreme_units(agrees, unit):
 
 @pytest.mark.parametrize("size", [1e-30, 1e10, 1e30, 3e38])
 @pytest.mark.parametrize("sigma", [1e-6, 1, 1e6])
+@pytest.mark.grid(4)
 def test_finite_input_is_never_nan_or_negative(mmd2, size, sigma):
     x, groups, weights = problem(12, 3)
     x = (x.clamp(-1, 1) * size).requires_grad_()
@@ -160,6 +161,7 @@ def test_row_order_does_not_matter(mmd2, sigma):
     )
 
 
+@pytest.mark.grid(1)
 def test_tile_size_does_not_matter(backend, device, monkeypatch):
     from wmmd.kernel.pairs import pair_up
 

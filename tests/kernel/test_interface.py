@@ -57,6 +57,7 @@ def test_one_dimensional_and_strided_input(agrees):
     ],
 )
 @pytest.mark.parametrize("unbiased", [False, True])
+@pytest.mark.grid(4)
 def test_nothing_to_compare_gives_zero(mmd2, groups, weights, strata, unbiased):
     x = rows(14, 3).requires_grad_()
     value = mmd2(x, groups, weights, sigma=1, strata=strata, unbiased=unbiased)
@@ -109,9 +110,11 @@ def test_opcheck(backend, device):
 
 @pytest.mark.parametrize(
     "compiler, options",
-    [("inductor", {"sigma": 2.0}), ("aot_eager", {"sigma": "median", "unbiased": True})],
+    [
+        pytest.param("inductor", {"sigma": 2.0}, marks=pytest.mark.exhaustive),
+        ("aot_eager", {"sigma": "median", "unbiased": True}),
+    ],
 )
-@pytest.mark.grid(2)
 def test_compiles_as_one_graph(backend, device, compiler, options):
     x, groups = rows(14, 3).to(device).requires_grad_(), GROUPS.to(device)
     loss = wmmd.MMDLoss(backend=backend, **options)

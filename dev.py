@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import venv
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -38,11 +37,8 @@ def install(extras: str) -> None:
 
 def test() -> None:
     everything = "--all" in sys.argv
-    # Compile the CPU kernel and its median once, side by side, before the workers all want them.
-    first_calls = "mmd2(x, [0, 1] * 200, sigma=1)", "median_distance(x)"
-    start = "import torch; from wmmd.kernel.mmd import *; x = torch.randn(400, 8)"
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda call: run("python", "-c", f"{start}; {call}"), first_calls))
+    # Compile the CPU kernel once, before the workers all want it.
+    run("python", "-c", "import torch, wmmd; wmmd.mmd2(torch.ones(2), [0, 1], sigma=1)")
     # Tests run side by side, and threads that wait for a busy core are very slow.
     flags = ["--flags", "exhaustive"] if everything else []
     run("nbdev_test", "--timing", *flags, OMP_NUM_THREADS="1")

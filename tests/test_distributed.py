@@ -45,7 +45,6 @@ def rank_main(rank, store):
     os._exit(0)  # gloo's threads can abort a process that shuts its interpreter down under them
 
 
-@pytest.mark.exhaustive
 def test_two_ranks_give_the_gradient_of_one_process(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)

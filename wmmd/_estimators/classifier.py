@@ -209,11 +209,11 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         """Fit to an array or data frame, or with an encoder to texts, paths, images or a folder.
 
         A folder `X/aux/label/file` needs no `y` or `aux`. `aux` has one column or several, and may
-        have missing values. `validation` is (X, y, aux), or a boolean mask over the rows of `X`; the paper's
-        methods and a fine-tune choose on it, "dfr" trains on it alone, and the others pool it with
-        the rest. Rows with the same entry in `units`, such as a patient's, are held out together;
-        it runs over the rows of `X` and then those of `validation`. A continuous `aux` is cut into
-        `bins` quantile bins: four by default, and none for 0.
+        have missing values. `validation` is (X, y, aux), or a boolean mask over the rows of `X`;
+        the paper's methods and a fine-tune choose on it, "dfr" trains on it alone, and the others
+        pool it with the rest. Rows with the same entry in `units`, such as a patient's, are held
+        out together; it runs over the rows of `X` and then those of `validation`. A continuous
+        `aux` is cut into `bins` quantile bins: four by default, and none for 0.
         """
         with using_device(self.device):
             method = validate_parameters(self)

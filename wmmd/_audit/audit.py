@@ -305,9 +305,15 @@ def _within_bins(
     tolerance = clear.details.tolerance
     for name, finer, groups in _finer_groups(uncut, labels):
         roles = replace(clear.details.roles, aux=name)
-        options: dict[str, Any] = {"tolerance": tolerance, "roles": roles}
         found = audit_scores(
-            scores, predicted, finer, usual_sides(finer), (classes, groups), seed, **options
+            scores,
+            predicted,
+            finer,
+            usual_sides(finer),
+            (classes, groups),
+            seed,
+            tolerance=tolerance,
+            roles=roles,
         )
         if _is_sure_leak(found):
             hidden = (

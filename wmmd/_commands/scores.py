@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from .._audit.any_scores import audit_named
+from .._audit.any_scores import audit_named, score_table
 from .._audit.verdict import TOLERANCE
 from .roles import read_labelled
 from .._estimators.classifier import load, predict_with_proba
@@ -71,8 +71,9 @@ def audit_table(
     )
     decimal = decimal or decimal_mark(data.table)
     names = columns_named(data.table, score)
+    columns = [numbers(data.table[name], decimal, required=True) for name in names]
     found = audit_named(
-        pd.concat([numbers(data.table[name], decimal, required=True) for name in names], axis=1),
+        *score_table(pd.concat(columns, axis=1)),
         replace(data, notes=[]),  # they have been warned of
         data.roles,
         threshold=threshold,

@@ -173,7 +173,7 @@ def usable_method(method: Method, data: TrainingLabels) -> tuple[Method, list[st
         notes.append("aux was not given or has one value, so no shortcut was removed.")
     notes += method.check(data.labels, data.classes, data.groups, data.validation)
     for note in notes:
-        warnings.warn(note, stacklevel=4)
+        warnings.warn(note, stacklevel=3)
     return method, notes
 
 # %% ../../nbs/5_app/02_arguments.ipynb #992ccb90

@@ -20,15 +20,6 @@ from ..method.invariance import overall_test
 from ..method.selection import LEVEL, Selection, usable
 from ..method.weights import Labels, seeded
 
-# %% ../../nbs/2_method/16_scoring.ipynb #13a2f4ec
-def _worst_shift(
-    logits: Tensor, labels: Labels, target: Target, weights: Tensor, offsets: Tensor | float
-) -> float:
-    ends = WorstShift(target.strata(labels))
-    if ends.too_few_rows:
-        return target.metric(logits + offsets, labels.y, weights)
-    return ends.worst(logits)
-
 # %% ../../nbs/2_method/16_scoring.ipynb #41daa60e
 _SHUFFLES = 199  # enough for a test at 5%
 MAX_TESTED = 2400  # rows or units: keeps the test quick for a dozen candidates
@@ -46,6 +37,8 @@ def score_candidates(
     """Figures for each candidate's out-of-fold scores, and the readout of each that is finite."""
     records: list[dict] = []
     readouts = {}
+    strata = target.strata(labels)
+    ends = WorstShift(strata) if test else None  # the same rows serve every candidate
     for k, raw in enumerate(scores):
         if not raw.isfinite().all():
             records.append({"loss": np.nan, "failure": "diverged: its scores are not finite"})
@@ -54,10 +47,13 @@ def score_candidates(
         logits = readouts[k](raw)
         loss = target.loss(logits + offsets, labels.y) @ weights / weights.sum()
         record = {"loss": float(loss), "auroc": target.metric(logits, labels.y, weights)}
-        if test:
+        if ends is not None:
             z = logits[:, 1:] - logits[:, :1] if target.width == 2 else logits
-            found = overall_test(z, target.strata(labels), seeded(seed), _SHUFFLES, MAX_TESTED)
-            record["worst_shift"] = _worst_shift(logits, labels, target, weights, offsets)
+            found = overall_test(z, strata, seeded(seed), _SHUFFLES, MAX_TESTED)
+            if ends.too_few_rows:
+                record["worst_shift"] = target.metric(logits + offsets, labels.y, weights)
+            else:
+                record["worst_shift"] = ends.worst(logits)
             record |= asdict(found) | {"underpowered": found.underpowered, "rows": len(labels)}
         records.append(record)
     return pd.DataFrame(records), readouts

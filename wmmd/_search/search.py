@@ -200,8 +200,9 @@ class SearchResult:
 def select(predictions: OutOfFold, generator: torch.Generator, strength: float = 1) -> SearchResult:
     """Correct and score every candidate, and finish the one that the method's rule selects."""
     method, target = predictions.method, predictions.target
-    kept = scoring_sample(method, target.strata(predictions.labels), generator)
-    labels, strata = predictions.labels[kept], target.strata(predictions.labels)[kept]
+    strata = target.strata(predictions.labels)
+    kept = scoring_sample(method, strata, generator)
+    labels, strata = predictions.labels[kept], strata[kept]
     scores = [candidate[kept] for candidate in predictions.scores]
     seed = int(torch.randint(2**31, (), generator=generator))
 

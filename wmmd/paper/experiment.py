@@ -18,7 +18,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._estimators.finetune import SCHEDULE
 from .._featurisers.backbones import Backbone, load_backbone
+from .._search.methods import method_named
+from .._search.scoring import score_candidates
+from .._search.targets import Classification
 from wmmd.data.composites import (
     CLEAN_VARIANTS,
     TEST,
@@ -41,8 +45,10 @@ from wmmd.data.sources import (
 )
 from ..device import best_device, send_to
 from ..jobs import Result, identity, one_thread
+from ..method.loss import LogitAdjusted
 from ..method.metrics import auroc
 from ..method.models import Model, Network, Outputs, ResidualHeads, run_model
+from ..method.offsets import logit_adjustment
 from ..method.selection import validate
 from ..method.trainer import train
 from ..method.weights import Rows, seeded
@@ -213,10 +219,12 @@ def _rescale(resnet: nn.Module) -> None:
         norm.eps *= factor**2
 
 # %% ../../nbs/6_paper/03_experiment.ipynb #cf9f7b97
-def untrained_model(stage: Stage, count: int, generator: torch.Generator) -> Model:
-    """A model whose representation is the pretrained one."""
+def untrained_model(stage: Stage, count: int, generator: torch.Generator, groups: int = 0) -> Model:
+    """A model whose representation is the pretrained one. It also scores the aux, if it has `groups`."""
     example = stage.inputs[:2, 0]
     if stage.profile.hidden:
+        if groups:
+            raise ValueError("the family Default needs a profile that fine-tunes")
         width = example.shape[1]
         return ResidualHeads(count, width, stage.profile.hidden, 2, generator).to(example.device)
     assert stage.backbone is not None
@@ -225,7 +233,7 @@ def untrained_model(stage: Stage, count: int, generator: torch.Generator) -> Mod
         _rescale(encoder)
     if _native_bfloat16():
         encoder = _HalfPrecision(encoder)
-    return Network(encoder, example, 2)
+    return Network(encoder, example, 2, groups)
 
 # %% ../../nbs/6_paper/03_experiment.ipynb #0b83e294
 _CHECKPOINT_SECONDS = 60  # on a GPU, saving a ResNet-50 can take longer than an epoch
@@ -239,23 +247,26 @@ def _train(
     checkpoint: Path,
 ) -> None:
     """Train candidates that share their data as one model."""
-    profile = stage.profile
-    augmented = candidates[0].family == "Rand-Aug"
-    views = stage.views() if augmented and profile.hidden else None
+    profile, family = stage.profile, candidates[0].family
+    views = stage.views() if family == "Rand-Aug" and profile.hidden else None
     rows = stage.rows(TRAIN, candidates[0].agreement, views)
     augment = _any_view if profile.hidden else flip_and_turn
     # The trainer averages the loss. To Adam, summing it is the same as dividing alpha.
     terms = profile.schedule.batch_size if profile.summed else 1
-    objectives = [replace(c.objective, alpha=c.objective.alpha / terms) for c in candidates]
-    saved = None if profile.hidden else checkpoint
+    schedule, weights = profile.schedule, rows.weights
+    if family == "Default":  # its own batches, weights and alpha, on the others' budget
+        schedule = replace(schedule, stratified=SCHEDULE.stratified, warm_start=SCHEDULE.warm_start)
+        terms, weights = 1, rows.even_weights
     train(
         model,
         rows,
-        objectives,
-        profile.schedule,
+        [replace(c.objective, alpha=c.objective.alpha / terms) for c in candidates],
+        schedule,
         generator,
-        augment=augment if augmented else None,
-        checkpoint=saved,
+        weights=weights,
+        offsets=logit_adjustment(rows, torch.ones(len(rows))).float(),
+        augment=augment if family == "Rand-Aug" else None,
+        checkpoint=None if profile.hidden else checkpoint,
         checkpoint_seconds=_CHECKPOINT_SECONDS,
     )
 
@@ -265,16 +276,28 @@ def _variances(outputs: Outputs) -> list[float]:
     return outputs.representation.double().var(1).sum(1).tolist()
 
 
-def _test_aurocs(stage: Stage, model: Model) -> Iterator[dict[str, float]]:
-    """Each candidate's AUROC at every shift."""
+def _test_aurocs(stage: Stage, logits: Tensor, prefix: str = "") -> dict[str, float]:
+    """The AUROC at every shift, from logits for each test object on both its backgrounds."""
     test = np.flatnonzero(stage.simulation.split == TEST)
     y = torch.tensor(stage.simulation.y[test])
-    shown = {shift: stage.simulation.aux(shift)[test] for shift in TEST_SHIFTS}
-    outputs = run_model(model, stage.inputs[test].flatten(0, 1), keep_representation=False)
-    logits = outputs.logits.unflatten(1, (-1, 2))  # (candidates, objects, kinds, classes)
+    scores = (logits - logits.flip(-1)).unflatten(0, (-1, 2))  # (objects, kinds, classes)
     each = np.arange(len(test))
-    for scores in logits - logits.flip(-1):
-        yield {f"auroc_{shift}": auroc(scores[each, aux], y) for shift, aux in shown.items()}
+    shown = {shift: scores[each, stage.simulation.aux(shift)[test]] for shift in TEST_SHIFTS}
+    return {f"{prefix}auroc_{shift}": auroc(found, y) for shift, found in shown.items()}
+
+# %% ../../nbs/6_paper/03_experiment.ipynb #48509892
+def _corrected(stage: Stage, held_out: Rows, validation: Outputs, test: Outputs) -> dict[str, Any]:
+    """What the default's rule reads of one network, and its test AUROCs once it is corrected."""
+    scores, test_scores = (torch.cat([o.logits, o.aux_logits], -1)[0] for o in (validation, test))
+    weights, offsets = method_named("auto").scoring_weights(held_out)
+    seed = stage.simulation.recipe.seed
+    figures, readouts = score_candidates(
+        [scores], held_out, Classification(range(2)), weights, True, seed, offsets
+    )
+    record = figures.add_prefix("corrected_").to_dict("records")[0]
+    if readouts:
+        record |= _test_aurocs(stage, readouts[0](test_scores))
+    return record | _test_aurocs(stage, test.logits[0], "uncorrected_")
 
 # %% ../../nbs/6_paper/03_experiment.ipynb #756d1801
 def _measured(stage: Stage, model: Model, candidates: list[Candidate]) -> Iterator[dict[str, Any]]:
@@ -287,13 +310,17 @@ def _measured(stage: Stage, model: Model, candidates: list[Candidate]) -> Iterat
         for name in ("weighted", "unweighted")
     }
     variances = _variances(outputs)
-    for k, aurocs in enumerate(_test_aurocs(stage, model)):
+    pictures = stage.inputs[np.flatnonzero(stage.simulation.split == TEST)].flatten(0, 1)
+    test = run_model(model, pictures, keep_representation=False)
+    for k, candidate in enumerate(candidates):
         record = {
             f"{name}_{column}": float(table[column][k])
             for name, table in tables.items()
             for column in ("loss", "mmd", "pvalue")
         }
-        record |= aurocs | {"variance": variances[k]}
+        record |= _test_aurocs(stage, test.logits[k]) | {"variance": variances[k]}
+        if candidate.family == "Default":
+            record |= _corrected(stage, held_out, outputs, test)
         diverged = not np.isfinite(record["weighted_loss"])
         yield {"failure": "diverged: the loss is not finite" if diverged else None, **record}
 
@@ -327,6 +354,7 @@ class Experiment:
                 "family": c.family,
                 "grid": c.grid,
                 **{name: getattr(c.objective, name) for name in ("l2", "alpha", "sigma")},
+                "offsets": isinstance(c.objective, LogitAdjusted),
             }
             for c in self.candidates
         ]
@@ -340,7 +368,8 @@ class Experiment:
             ):
                 candidates = list(same_data)
                 generator = seeded(self.seed)
-                model = untrained_model(stage, len(candidates), generator)
+                groups = 2 if candidates[0].family == "Default" else 0
+                model = untrained_model(stage, len(candidates), generator, groups)
                 held_out = stage.rows(VALIDATION, candidates[0].agreement)
                 start = {"initial_variance": _variances(run_model(model, held_out.x))[0]}
                 _train(stage, model, candidates, generator, checkpoint)

@@ -76,7 +76,7 @@ def expected_cost(job: Experiment, count: int, workers: int) -> str:
 
 # %% ../../nbs/6_paper/04_sweep.ipynb #89631501
 _KIND = "wmmd-sweep"
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass(frozen=True)

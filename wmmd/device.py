@@ -40,6 +40,8 @@ def using_device(device: str | torch.device | None) -> Iterator[None]:
 # %% ../nbs/plumbing/01_device.ipynb #aad60f28
 def send_to(values: Tensor, device: torch.device) -> Tensor:
     """`values` on `device`, without waiting if they go from the host to a GPU."""
+    if values.device == device:
+        return values
     if not values.is_cpu or device.type not in ("cuda", "meta"):
         return values.to(device)
     return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)

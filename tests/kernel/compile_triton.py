@@ -46,6 +46,7 @@ def build(kernel, *arguments, grid, warmup, **settings):
         "kernel": kernel.__name__,
         "settings": settings,
         "shared": binary.metadata.shared,
+        "tensor_memory": getattr(binary.metadata, "tmem_size", 0) or 0,
         "tensor_cores": "mma" in ptx,
         "atomics": "atom." in ptx,
         "float64_tiles": bool(re.search(r"tensor<\d+x\d+xf64", binary.asm["ttgir"])),

@@ -1,5 +1,6 @@
 """These tests need only pytest and the package, so that they run on a bare GPU machine."""
 
+import warnings
 from functools import partial
 from importlib.util import find_spec
 
@@ -9,6 +10,14 @@ import torch
 import wmmd
 
 GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True)
+def no_falling_back():
+    """A test of Triton must not pass on the strength of the torch back end."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "wmmd uses its slower torch back end")
+        yield
 
 
 @pytest.fixture(params=["cpu", "triton", "torch"])

@@ -69,3 +69,14 @@ def test_macos_gets_numbas_own_threads(monkeypatch, system, asked, expected):
         cpu._pool_size.__wrapped__()
         chosen = numba.config.THREADING_LAYER
     assert chosen == expected
+
+
+@pytest.mark.parametrize("sizes", [(128, 128), (100, 300, 1, 199), (7,) * 40])
+def test_rows_that_come_stratum_by_stratum(agrees, sizes):
+    """Tiles between strata are skipped, and the last case has more cells than rows."""
+    generator = torch.Generator().manual_seed(0)
+    strata = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    x = torch.randn(len(strata), 5, generator=generator)
+    groups = torch.randint(9, strata.shape, generator=generator)
+    for sigma in (1, 10):
+        agrees(x, groups, sigma=sigma, strata=strata)

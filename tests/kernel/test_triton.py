@@ -86,24 +86,63 @@ def test_a_bad_weight_anywhere_is_refused(mmd2, bad):
         mmd2(torch.ones(2, 40, 1), torch.arange(40) % 2, weights, sigma=1, strata=range(40))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a card needs no model")
+def cut(values, exponent, bits):
+    """`values` cut towards zero, `bits` places below the power of two `exponent`."""
+    return np.ldexp(np.trunc(np.ldexp(values, bits - exponent)), exponent - bits)
+
+
+def exponents(values):
+    return np.where(values == 0, -200, np.frexp(values)[1] - 1)
+
+
+# Products in a block, and the bits kept beyond float32's, from Khattak and Mikaitis' models.
+CARDS = {"A100": (8, 1), "H100": (16, 2)}
+
+
+@pytest.fixture(params=CARDS)
+def tensor_cores(request, monkeypatch):
+    """The interpreter rounds. A card aligns a block's terms, cuts each, and then cuts their sum."""
+    if torch.cuda.is_available():
+        pytest.skip("a card needs no model")
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    block, extra = CARDS[request.param]
+
+    def dot(self, a, b, start, *options):
+        total = start.data.astype(float)
+        for k in range(0, a.data.shape[1], block):
+            left, right = a.data[:, k : k + block, None], b.data[None, k : k + block]
+            largest = np.maximum((exponents(left) + exponents(right)).max(1), exponents(total))
+            terms = np.concatenate([left.astype(float) * right, total[:, None]], 1)
+            total = cut(terms, largest[:, None], 23 + extra).sum(1)
+            total = cut(total, exponents(total), 23)
+        return TensorHandle(total.astype(np.float32), start.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+
+
 @pytest.mark.parametrize("d", [2, 128])
 @pytest.mark.parametrize("scale", [0.3, 1, 100])
 @pytest.mark.grid(1)
-def test_accuracy_survives_truncating_tensor_cores(agrees, monkeypatch, d, scale):
-    """The interpreter rounds. A tensor core cuts its sum towards zero after each 16 products."""
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    def truncating(self, a, b, start, *options):
-        total = start.data
-        for k in range(0, a.data.shape[1], 16):
-            exact = total + a.data[:, k : k + 16].astype(float) @ b.data[k : k + 16].astype(float)
-            total = (exact.view(np.int64) & -(2**29)).view(float).astype(np.float32)
-        return TensorHandle(total, start.dtype.scalar)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", truncating)
+def test_accuracy_survives_truncating_tensor_cores(agrees, tensor_cores, d, scale):
     x = torch.randn(200, d, generator=torch.Generator().manual_seed(0))
     agrees(x + 100, torch.arange(200) > 70, sigma=scale * math.sqrt(d))
+
+
+def with_far_cluster(d, distance, width):
+    """Rows at σ = 1. The last of them lie far off, but not so far that their pairs are mended."""
+    generator = torch.Generator().manual_seed(0)
+    x = width * torch.randn(128, d, generator=generator) / math.sqrt(d)
+    sampled = torch.arange(24) * 128 // 24  # the kernel finds its centre from these
+    far = ~torch.isin(torch.arange(128), sampled)
+    return x + far[:, None] * distance / math.sqrt(d), torch.arange(128) % 2
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("distance, width", [(3.8, 0.6), (4.5, 2.2)])
+@pytest.mark.grid(4)
+def test_a_far_cluster_survives_them_too(agrees, tensor_cores, d, distance, width):
+    agrees(*with_far_cluster(d, distance, width), sigma=1)
 
 
 @pytest.mark.parametrize("hip, capability", [("6.2", (9, 4)), (None, (7, 5))])
@@ -113,14 +152,57 @@ def test_rocm_and_old_cards_are_not_given_to_triton(monkeypatch, hip, capability
     assert not op._triton_serves.__wrapped__(torch.device("cuda"))
 
 
-def test_triton_is_tried_before_it_is_trusted(device, monkeypatch):
+def penalty(x):
+    return wmmd.mmd2(x, torch.arange(len(x)) % 2, sigma=2, backend="triton")
+
+
+@pytest.mark.parametrize("under", ["autograd", "torch.func"])
+@pytest.mark.parametrize("kernel", ["_share_out", "_fused_pass"])
+def test_a_refused_launch_falls_back_with_one_warning(device, monkeypatch, under, kernel):
     from wmmd.kernel import gpu
 
-    def no_compiler(*args, **options):
-        raise RuntimeError("Failed to find C compiler.")
+    def gradient(x):
+        if under == "torch.func":
+            return torch.func.grad(penalty)(x)
+        return torch.autograd.grad(penalty(x.requires_grad_()), x)[0]
 
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    assert op._triton_serves.__wrapped__(torch.device(device))
-    monkeypatch.setattr(type(gpu._fused_pass), "run", no_compiler)
-    with pytest.warns(UserWarning, match="torch back end.*C compiler"):
-        assert not op._triton_serves.__wrapped__(torch.device(device))
+    kind, started = type(gpu._fused_pass), []
+    run = kind.run
+
+    def refusing(launched, *args, **options):
+        started.append(launched.fn.__name__)
+        if refuses and started[-1] in (kernel, "_fused_pass"):
+            raise triton.OutOfResources(235_700, 232_448, "shared memory")
+        run(launched, *args, **options)
+
+    monkeypatch.setattr(kind, "run", refusing)
+    monkeypatch.setattr(op, "_refused", set())
+    x = torch.randn(20, 5, generator=torch.Generator().manual_seed(0)).to(device)
+    refuses = False
+    expected = gradient(x.clone())
+    assert "_fused_pass" in started and not op._refused
+
+    refuses = True
+    with pytest.warns(UserWarning, match="torch back end.*shared memory") as said:
+        found = [gradient(rows.clone()) for rows in (x, x, x[:, :4])]
+    assert len(said) == 1
+    torch.testing.assert_close(found[:2], [expected] * 2)
+
+    refuses = False
+    started.clear()
+    gradient(x.clone())
+    assert not started
+    gradient(x[:, :3].clone())
+    assert "_fused_pass" in started
+
+
+def test_a_full_card_is_no_refusal(device, monkeypatch):
+    from wmmd.kernel import gpu
+
+    def full(*args, **options):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(gpu, "launch_pass", full)
+    with pytest.raises(torch.OutOfMemoryError):
+        penalty(torch.ones(4, 2, device=device))
+    assert not op._refused

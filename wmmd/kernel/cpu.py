@@ -30,6 +30,7 @@ from wmmd.kernel.tiles import (
     MAX_SIDE,
     MAY_GIVE_UP,
     MEAN_NORM,
+    STRATUM,
     Job,
     add_up_norms,
     arena_bytes,
@@ -44,6 +45,19 @@ from wmmd.kernel.tiles import (
 from .weigh import weigh
 
 # %% ../../nbs/3_kernel/cpu/06_cpu.ipynb #a711fc1a
+@worker
+def _are_apart(job: Job, top: int, left: int, side: int) -> bool:
+    """Whether every stratum of the block at `top` comes before those of the block at `left`."""
+    stratum = job.rows[STRATUM]
+    highest = stratum[top]
+    for i in range(top, top + side):
+        highest = max(highest, stratum[i])
+    lowest = stratum[left]
+    for j in range(left, min(left + side, len(job.x))):
+        lowest = min(lowest, stratum[j])
+    return highest < lowest
+
+
 @worker
 def _play_round(job: Job, number: int, thread: int) -> None:
     """Do this thread's share of the tiles of one round."""
@@ -68,6 +82,8 @@ def _play_round(job: Job, number: int, thread: int) -> None:
                 job.pull[:, top : top + side] = 0
                 if mirror:
                     job.pull[:, left : left + side] = 0
+            if mirror and _are_apart(job, top, left, side):
+                continue
             gram(job, tile, top, left, 0, d, False)
             if not mirror:
                 reflect(tile, min(side, padded - top))

@@ -61,6 +61,9 @@ def _gaussians(a: tl.tensor, rho: tl.tensor, count: tl.tensor) -> tuple:
     return k_sum, e_sum
 
 # %% ../../nbs/3_kernel/07_gpu.ipynb #f42a4de6
+_MAX_RUN = tl.constexpr(32)  # features that a tensor core adds up
+
+
 @triton.jit
 def _gram(
     high: tl.tensor,
@@ -71,14 +74,16 @@ def _gram(
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """The dot products of the split rows `i` and `j`, each still divided by its scale."""
+    RUN: tl.constexpr = STEP if STEP < _MAX_RUN else _MAX_RUN
     gram = tl.zeros([i.shape[0], j.shape[0]], tl.float32)
     for start in range(0, width, STEP):
-        k = start + tl.arange(0, STEP)
-        left = i[:, None].to(tl.int64) * width + k[None, :]
-        right = j[None, :].to(tl.int64) * width + k[:, None]
-        gram -= dot(  # a subtraction, which the compiler keeps out of the tensor core's sum
-            tl.load(high + left), tl.load(low + left), tl.load(high + right), tl.load(low + right)
-        )
+        for part in tl.static_range(0, STEP, RUN):
+            k = start + part + tl.arange(0, RUN)
+            left = i[:, None].to(tl.int64) * width + k[None, :]
+            right = j[None, :].to(tl.int64) * width + k[:, None]
+            left_high, left_low = tl.load(high + left), tl.load(low + left)
+            # A subtraction, which the compiler keeps out of the tensor core's sum.
+            gram -= dot(left_high, left_low, tl.load(high + right), tl.load(low + right))
     return -gram
 
 # %% ../../nbs/3_kernel/07_gpu.ipynb #f839444d
@@ -298,7 +303,7 @@ def _finish(
 _MAX_HELD = 128  # features of the gradient that fit in registers
 _FEW_ROWS = 256  # up to here, low tiles give the card more programs
 _MIN_SIDE = 16  # of a product on tensor cores, and so the rows for each warp of 32 threads
-_USUAL_ROWS = 64  # for four warps
+_USUAL_ROWS = 64  # for four warps; twice as many would overfill the shared memory of sm_100
 _MAX_COLUMNS = 32  # a wider tile takes more registers
 
 
@@ -319,7 +324,7 @@ class Launch:
         if d > _MAX_HELD:
             return cls(block=_USUAL_ROWS, features=_USUAL_ROWS, parts=0, streamed=True)
         features = max(_MIN_SIDE, triton.next_power_of_2(d))
-        return cls(block=max(_USUAL_ROWS, features), features=features, parts=0, streamed=False)
+        return cls(block=_USUAL_ROWS, features=features, parts=0, streamed=False)
 
     def settings(self, want_gradient: bool) -> dict[str, int]:
         """The keyword arguments of `_fused_pass`."""

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..device import send_to
 from .distributed import gather_rows, in_process_group
 from wmmd.kernel.op import (
     as_numbers,
@@ -25,6 +26,7 @@ from wmmd.kernel.op import (
     is_transformed,
     outside_transforms,
     pair_sum,
+    try_triton,
     with_gradient,
 )
 from .pairs import pair_up, unbiased_correction
@@ -63,7 +65,7 @@ def _per_row(name: str, values: Any, x: Tensor) -> Tensor:
             f"{name} has shape {tuple(values.shape)}, but x has shape {tuple(x.shape)}:"
             f" give one entry for each of its {x.shape[-2]} rows"
         )
-    return values if values.is_cpu and x.is_cpu else values.to(_home(x))
+    return values if values.is_cpu and x.is_cpu else send_to(values, _home(x))
 
 
 def _labels(name: str, values: Any, x: Tensor) -> Tensor:
@@ -85,11 +87,20 @@ def _thinned(x: Tensor) -> Tensor:
     return x[(x.double() @ direction).argsort()[ranks]]
 
 
+def _sorted_median(values: Tensor) -> Tensor:
+    """`values.nanmedian()`, which on a GPU makes the host wait while it counts the NaNs."""
+    middle = ((~values.isnan()).sum(0, keepdim=True) - 1).clamp_min(0) // 2
+    return values.sort().values.gather(0, middle)[0]
+
+
 def median_distance(x: Tensor) -> Tensor:
     """The median non-zero distance between the rows of `x`, as a 0-d float64 tensor."""
     distances = torch.pdist(_thinned(x.detach().to(_home(x))).double())
     usable = (distances > 0) & (distances < torch.inf)
-    return torch.where(usable, distances, torch.nan).nanmedian().nan_to_num(1)
+    distances = torch.where(usable, distances, torch.nan)
+    if distances.is_cpu or len(distances) == 0:
+        return distances.nanmedian().nan_to_num(1)
+    return _sorted_median(distances).nan_to_num(1)
 
 # %% ../../nbs/3_kernel/10_mmd.ipynb #433477ff
 @cache
@@ -140,7 +151,7 @@ def _bandwidths(sigma: Any, x: Tensor, quick: bool = False) -> Tensor:
     if isinstance(sigma, Tensor):
         if sigma.ndim == 2 and len(sigma) != len(x):
             raise ValueError(f"sigma has {len(sigma)} rows for a batch of {len(x)}")
-        return torch.atleast_2d(sigma).to(_home(x)).double().expand(len(x), -1)
+        return send_to(torch.atleast_2d(sigma), _home(x)).double().expand(len(x), -1)
     # Filling on the device spares a copy from the host, which would wait for the GPU.
     fill = partial(torch.full, (len(x), 1), dtype=torch.float64, device=_home(x))
     columns = [fill(float(s)) for s in _listed(sigma)]
@@ -183,21 +194,24 @@ def _short_cpu(
     return _kernel("direct").direct_mmd2(x, groups, weights, strata, widths)
 
 # %% ../../nbs/3_kernel/10_mmd.ipynb #f6b10884
+def _fused(x: Tensor, labels: list[Tensor | None], sigma: Tensor, want_gradient: bool) -> tuple:
+    pairs, valid = _kernel("gpu_labels").triton_pair_up(*labels)
+    return valid, *_kernel("gpu").launch_pass(x, pairs, sigma, want_gradient)
+
+
 def _short_triton(
     x: Tensor, groups: Tensor, weights: Tensor | None, strata: Tensor | None, sigma: Any
-) -> Tensor:
-    _kernel("gpu").check_device(x)
+) -> Tensor | None:
     points = x.detach().contiguous().view(-1, *x.shape[-2:])
     given = groups, None if weights is None else as_numbers(weights), strata
-    per_row = (None if t is None else t.expand(points.shape[:2]).contiguous() for t in given)
-    pairs, valid = _kernel("gpu_labels").triton_pair_up(*per_row)
+    labels = [None if t is None else t.expand(points.shape[:2]).contiguous() for t in given]
+    widths = _bandwidths(sigma, points).contiguous()
+    want_gradient = x.requires_grad and torch.is_grad_enabled()
+    if (found := try_triton(_fused, points, labels, widths, want_gradient)) is None:
+        return None
+    valid, value, _, gradient = found
     if weights is not None:
         require(valid, _BAD_WEIGHTS)
-    widths = _bandwidths(sigma, points)
-    want_gradient = x.requires_grad and torch.is_grad_enabled()
-    value, _, gradient = _kernel("gpu").launch_pass(
-        points, pairs, widths.contiguous(), want_gradient
-    )
     value = value.view(x.shape[:-2]).detach()  # autograd forbids changing a view in place
     return with_gradient(x, (value, gradient.view(x.shape))) if want_gradient else value
 
@@ -258,7 +272,8 @@ def mmd2(
     bandwidths, pairs of groups and strata: 0-d, or (B,) for a batch. It is float64 for float64
     input and float32 otherwise, and differentiable once in `x` and `weights`.
     """
-    if torch.compiler.is_compiling() and is_transformed():
+    compiling = torch.compiler.is_compiling()
+    if compiling and is_transformed():
         # Tracing would drop our rules for `torch.func`, so this call stays out of the graph.
         options = {"sigma": sigma, "strata": strata, "unbiased": unbiased, "backend": backend}
         return torch.compiler.disable(mmd2)(x, groups, weights, **options)
@@ -277,8 +292,7 @@ def mmd2(
     weights = None if weights is None else _per_row("weights", weights, x)
     _check_sigma(sigma)
     value = None
-    is_short = not unbiased and not torch.compiler.is_compiling()
-    if is_short and backend in _SHORT_WAYS and _is_plain(x, weights):
+    if not (unbiased or compiling) and backend in _SHORT_WAYS and _is_plain(x, weights):
         value = _SHORT_WAYS[backend](x, groups, weights, strata, sigma)
     if value is None:
         value = _general(x, groups, weights, strata, sigma, unbiased, backend)

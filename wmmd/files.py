@@ -12,9 +12,10 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -131,6 +132,8 @@ def _switch(folder: Path, work: Path, names: list[str]) -> None:
         if (folder / name).exists():
             os.link(folder / name, work / "old" / name)
     _point(folder / _CURRENT, Path(work.name, "old"), work)
+    if not (folder / _CURRENT).is_dir():  # or settling would take every name for a dead link
+        raise OSError("a link to a folder leads nowhere here")
     for name in names:
         _point(folder / name, Path(_CURRENT, name), work)
     _point(folder / _CURRENT, Path(work.name, "new"), work)
@@ -148,11 +151,23 @@ def _settle(folder: Path) -> None:
 
 # %% ../nbs/plumbing/02_files.ipynb #b47444e9
 def _move_in(folder: Path, work: Path, names: list[str]) -> None:
-    for name in names:
-        if (folder / name).exists():
-            (folder / name).replace(work / "old" / name)
-    for name in names:
-        (work / "new" / name).replace(folder / name)
+    moves = [(folder / name, work / "old" / name) for name in names if (folder / name).exists()]
+    moves += [(work / "new" / name, folder / name) for name in names]
+    for done, (source, target) in enumerate(moves):
+        try:
+            source.replace(target)
+        except OSError:
+            for was, now in reversed(moves[:done]):
+                now.replace(was)
+            raise
+
+
+def _publish(folder: Path, work: Path, names: list[str]) -> None:
+    if sys.platform != "win32":
+        with suppress(OSError):
+            return _switch(folder, work, names)
+        _settle(folder)
+    _move_in(folder, work, names)
 
 
 @contextmanager
@@ -170,11 +185,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         raise
     names = sorted(path.name for path in (work / "new").iterdir())
     _settle(folder)
-    try:
-        _switch(folder, work, names)
-    except OSError:
-        _settle(folder)
-        _move_in(folder, work, names)
+    _publish(folder, work, names)
     _settle(folder)
     for leftover in folder.glob(f"{_WORK}*"):
         shutil.rmtree(leftover)

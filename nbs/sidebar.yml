@@ -3,7 +3,10 @@ website:
     contents:
       - index.ipynb
       - { section: Start here, contents: "1_start/*" }
-      - { section: The method, contents: "2_method/*" }
+      - section: The method
+        contents:
+          - auto: "2_method/*.ipynb"
+          - { section: "Appendix: speed", contents: "2_method/speed/*" }
       - section: The kernel
         contents:
           - auto: "3_kernel/*.ipynb"

@@ -18,6 +18,7 @@ from torch import nn
 
 from wmmd._released.adapters import finetune
 from wmmd._search.methods import METHODS
+from wmmd.device import using_device
 from wmmd.jobs import run_jobs, stored_result
 from wmmd.method import trainer
 from wmmd.method.loss import Objective
@@ -148,6 +149,12 @@ def test_a_cluster_outlives_a_worker_and_a_driver(cluster, tmp_path):
     run_jobs(toy_sweep.jobs(tmp_path), tmp_path, scheduler=cluster)
     assert all(stored_result(tmp_path, job.key) for job in toy_sweep.jobs(tmp_path))
     finish(tmp_path)
+
+
+def test_a_cluster_is_told_the_device(cluster, tmp_path):
+    with using_device("cpu:0"):
+        run_jobs([toy_sweep.Where("a")], tmp_path, scheduler=cluster)
+    assert stored_result(tmp_path, "a").records == [{"device": "cpu:0"}]
 
 
 @pytest.mark.exhaustive

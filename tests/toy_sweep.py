@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from wmmd.device import best_device
 from wmmd.jobs import Result, identity, run_jobs, stored_result
 
 COUNT = 12
@@ -28,6 +29,14 @@ class Toy:
             log.write(f"{os.getpid()} {self.number} {'repeated' if repeated else 'new'}\n")
         time.sleep(0.2)
         return Result([{"square": self.number**2}], {"ballast": torch.full((5000,), self.number)})
+
+
+@dataclass(frozen=True)
+class Where:
+    key: str
+
+    def run(self, checkpoint):
+        return Result([{"device": best_device()}])
 
 
 def jobs(folder):

@@ -257,6 +257,15 @@ def _add_training(parser: _Parser) -> None:
     parser.add_argument("--finetune", action="store_true", help="train the encoder too")
     parser.add_argument("--epochs", type=_positive, default=10, help="of fine-tuning (default: 10)")
     parser.add_argument(
+        "--batch-size", type=_positive, metavar="N", help="of fine-tuning (default: 64)"
+    )
+    parser.add_argument(
+        "--precision",
+        default="auto",
+        choices=["auto", "float32", "bfloat16", "float16"],
+        help="of fine-tuning (default: half on a GPU)",
+    )
+    parser.add_argument(
         "--strength",
         type=float,
         default=1.0,
@@ -551,9 +560,12 @@ def _bench(args: argparse.Namespace) -> None:
 def _add_bench(commands: Any) -> None:
     parser = _command(commands, "bench", _bench, "measure speed, memory and error against peers")
     _add_shared(parser, "--device", "--overwrite", "--out", "--quiet")
-    names = ["loss", "test", "audit", "verdicts", "power", "table", "wide", "adult", "workers"]
+    names = ["loss", "criterion", "test", "audit", "verdicts", "power", "table", "wide"]
+    names += ["heart", "adult", "workers"]
     parser.add_argument("what", nargs="?", default="loss", choices=names)
-    parser.add_argument("--data", type=Path, metavar="DIR", help="with tables/adult.csv, for adult")
+    parser.add_argument(
+        "--data", type=Path, metavar="DIR", help="with tables/, for heart and adult"
+    )
 
 # %% ../nbs/plumbing/04_cli.ipynb #cded2d1c
 def _parser() -> argparse.ArgumentParser:

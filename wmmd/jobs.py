@@ -170,7 +170,8 @@ def _on_cluster(jobs: Sequence[Job], folder: Path, address: str) -> Iterator[Non
         gpu = {"GPU": 1} if any("GPU" in worker["resources"] for worker in workers) else None
         with warnings.catch_warnings():  # a fine-tune's job carries its pictures, on purpose
             warnings.filterwarnings("ignore", "Sending large graph")
-            futures = [client.submit(_work, job, folder, pure=False, resources=gpu) for job in jobs]
+            where = folder, CHOSEN_DEVICE.get()
+            futures = [client.submit(_work, job, *where, pure=False, resources=gpu) for job in jobs]
         for future in distributed.as_completed(futures, loop=client.loop):
             try:
                 yield future.result()

@@ -61,6 +61,8 @@ def _check_options(request: "Request") -> None:
         raise ValueError("--keep is for a table of features, not for images or text")
     if request.scheduler and not request.finetune:
         raise ValueError("--scheduler needs --finetune")
+    if (request.batch_size or request.precision != "auto") and not request.finetune:
+        raise ValueError("--batch-size and --precision need --finetune")
     if request.image and request.text:
         raise ValueError("give --image or --text, not both")
 
@@ -93,9 +95,12 @@ class Request:
     leave_one_out: bool = False
     keep: tuple[str, ...] = ()
     positive: str | None = None
+    batch_size: int | None = None
+    precision: str = "auto"
 
     def __post_init__(self) -> None:
-        validate_parameters(InvariantClassifier(self.method, strength=self.strength))
+        training: dict[str, Any] = {"batch_size": self.batch_size, "precision": self.precision}
+        validate_parameters(InvariantClassifier(self.method, strength=self.strength, **training))
         _check_options(self)
 
     @cached_property
@@ -151,6 +156,8 @@ def _models(request: Request, encoder: EncoderFeaturiser | None) -> dict[str, In
         request.method,
         finetune=request.finetune and request._jobs,
         epochs=request.epochs,
+        batch_size=request.batch_size,
+        precision=request.precision,
         strength=request.strength,
         class_prior=request.class_prior,
         **shared,

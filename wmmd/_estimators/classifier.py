@@ -19,7 +19,6 @@ from typing import Any, Self, cast
 import numpy as np
 import pandas as pd
 import torch
-from lightgbm.basic import LightGBMError
 from sklearn.base import BaseEstimator, ClassifierMixin, is_regressor
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -41,6 +40,7 @@ from wmmd._estimators.finetune import (
     JobFolder,
     TunedEncoder,
     candidates_for,
+    precision_for_numbers,
 )
 from .store import MODEL_FORMAT, MODEL_VERSION, read_model, write_model
 from .._featurisers.encoders import EncoderFeaturiser, encoder_featuriser, restore_featuriser
@@ -56,9 +56,13 @@ from .._search.search import SearchResult, cross_fit, propose_learners, restore_
 from .._search.targets import Classification
 from ..device import using_device
 from ..files import DamagedFile, check_version
+from ..method.trainer import MIN_OF_A_CELL, PRECISIONS
 from ..method.weights import seeded
 
 # %% ../../nbs/5_app/01_classifier.ipynb #b0ea0757
+_MIN_BATCH = 2 * MIN_OF_A_CELL  # rows: two cells to compare
+
+
 def validate_parameters(model: Any) -> Method:
     """The model's method, if its other parameters go with it."""
     method = method_named(model.method)
@@ -72,6 +76,13 @@ def validate_parameters(model: Any) -> Method:
         raise ValueError("finetune=True needs an encoder, and no estimator")
     if not (isinstance(model.epochs, int | np.integer) and model.epochs > 0):
         raise ValueError(f"epochs must be a whole number above zero, not {model.epochs!r}")
+    size = model.batch_size
+    if size is not None and not (isinstance(size, int | np.integer) and size >= _MIN_BATCH):
+        raise ValueError(f"batch_size must be a whole number from {_MIN_BATCH} up, not {size!r}")
+    if not (isinstance(model.precision, str) and model.precision in PRECISIONS):
+        raise ValueError(
+            f"precision must be one of {', '.join(PRECISIONS)}, not {model.precision!r}"
+        )
     if estimator is not None:
         regresses = isinstance(estimator, BaseEstimator) and is_regressor(estimator)
         # An unfitted stack hides its `predict`, so we ask its class.
@@ -164,6 +175,8 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         allow_mismatch: bool = False,
         device: Any = None,
         verbose: bool = False,
+        batch_size: int | None = None,
+        precision: str = "auto",
     ) -> None:
         """
         method : "auto", or "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T" or
@@ -181,6 +194,9 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
             as in training, such as recoded categories. By default that is refused.
         device : where networks run, such as "cpu" or "cuda:1". By default, the GPU if there is one.
         verbose : whether to show progress bars.
+        batch_size : the rows in a step of fine-tuning; by default 64.
+        precision : that of a fine-tuned encoder: "float32", "bfloat16" or "float16". "auto" is half
+            precision for images and text on a GPU. Heads are always float32.
         """
         self.method = method
         self.random_state = random_state
@@ -195,6 +211,8 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
         self.allow_mismatch = allow_mismatch
         self.device = device
         self.verbose = verbose
+        self.batch_size = batch_size
+        self.precision = precision
 
     def fit(
         self,
@@ -294,17 +312,21 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
                 raise ValueError("finetune=True needs the raw inputs, and X holds features")
             encoder = cast(EncoderFeaturiser, self.featuriser_)
             rate = self.learning_rate or encoder.learning_rate
-            seed = self.random_state
+            seed, size = self.random_state, int(self.batch_size or SCHEDULE.batch_size)
+            x, precision = encoder.raw(concatenate_rows(inputs)), self.precision
+            if encoder.kind == "tensor":
+                precision = precision_for_numbers(precision, x)
             learner = EncoderLearner(
                 encoder.network,
                 method,
                 candidates_for(method),
-                schedule=replace(SCHEDULE, epochs=self.epochs, learning_rate=rate),
+                schedule=replace(SCHEDULE, epochs=self.epochs, batch_size=size, learning_rate=rate),
                 jobs=self.finetune if isinstance(self.finetune, JobFolder) else JobFolder(scratch),
                 seed=seed if isinstance(seed, int) else seeded(seed).initial_seed(),
                 progress=self.verbose,
+                precision=precision,
             )
-            return encoder.raw(concatenate_rows(inputs)), [learner], []
+            return x, [learner], []
 
         x = concatenate_rows([self.featuriser_.transform(part, self.verbose) for part in inputs])
         if self.encoder is not None:
@@ -419,7 +441,9 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
             from wmmd._released.adapters import upgrade_pickle
 
             return self.__dict__.update(upgrade_pickle(state))
-        self.__dict__.update(state)
+        self.__dict__.update(
+            type(self)().get_params() | state
+        )  # newer parameters keep their defaults
         version, learnt = self.__dict__.pop(MODEL_FORMAT)
         check_version("this pickle", version, MODEL_VERSION)
         if learnt:
@@ -454,6 +478,8 @@ def _saved_parameters(model: InvariantClassifier) -> dict[str, Any]:
         "finetune": bool(model.finetune),
         "epochs": int(model.epochs),
         "learning_rate": model.learning_rate and float(model.learning_rate),
+        "batch_size": model.batch_size and int(model.batch_size),
+        "precision": model.precision,
         "strength": float(model.strength),
         "allow_mismatch": bool(model.allow_mismatch),
         "class_prior": prior if isinstance(prior, str | None) else model.class_prior_.tolist(),
@@ -463,7 +489,7 @@ def _saved_parameters(model: InvariantClassifier) -> dict[str, Any]:
 def _check_parts(model: InvariantClassifier, features: int) -> None:
     try:
         logits = model._readout(model._ensemble(torch.zeros(1, features))) + model._prior_shift
-    except (RuntimeError, LightGBMError) as error:
+    except RuntimeError as error:
         raise DamagedFile(f"the model's parts don't fit each other: {error}") from error
     if logits.shape != (1, classes := len(model.classes_)):
         raise DamagedFile(f"the model scores {logits.shape[-1]} classes, and names {classes}")

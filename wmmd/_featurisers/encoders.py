@@ -317,6 +317,7 @@ class ImageFeaturiser(EncoderFeaturiser):
         return torch.cat(list(_pixel_batches(inputs, self.scale, self.backbone.size)))
 
     def _embedded(self, inputs: list, progress: bool) -> Tensor:
+        self.network.to(best_device())  # which may have changed since it was loaded
         if isinstance(self.source, str) and not any(isinstance(e, Image.Image) for e in inputs):
             files = [Path(entry) for entry in inputs]
             cache = default_cache()
@@ -405,7 +406,7 @@ class TextFeaturiser(EncoderFeaturiser):
     def raw(self, inputs: Sequence) -> Tensor:
         tokens = self.network.tokens(inputs)
         with torch.no_grad():
-            tuned = self.network.eval()(tokens[:_AT_ONCE].to(self.network.model.device)).cpu()
+            tuned = self.network.to(best_device()).eval()(tokens[:_AT_ONCE].to(best_device())).cpu()
         predicted = self.transform(list(inputs[:_AT_ONCE]))
         if tuned.shape != predicted.shape or (tuned - predicted).norm() > 0.01 * predicted.norm():
             raise ValueError(
@@ -436,7 +437,7 @@ class TensorFeaturiser(EncoderFeaturiser):
 
     @cached_property
     def network(self) -> nn.Module:
-        network = nn.Sequential(self._module(), nn.Flatten()).to(best_device())
+        network = nn.Sequential(self._module(), nn.Flatten())
         self._restored(network)
         return network
 
@@ -452,8 +453,8 @@ class TensorFeaturiser(EncoderFeaturiser):
     @torch.no_grad()
     def transform(self, inputs: Tensor, progress: bool = False) -> Tensor:
         batches = inputs.split(4 * _AT_ONCE)
-        device = next(self.network.parameters(), inputs).device
-        return torch.cat([self.network.eval()(batch.to(device)).cpu() for batch in batches])
+        network = self.network.to(best_device()).eval()
+        return torch.cat([network(batch.to(best_device())).cpu() for batch in batches])
 
 # %% ../../nbs/4_data/19_encoders.ipynb #853b4a6d
 def _are_texts(X: Any) -> bool:

@@ -27,7 +27,7 @@ def load_published(name: str) -> Any:
         from sentence_transformers import SentenceTransformer
     except ImportError as error:
         raise ImportError(f"text needs wmmd's `text` extra: {error}") from error
-    options = {"use_safetensors": True, "dtype": torch.float32}
+    options = {"use_safetensors": True, "use_kernels": False, "dtype": torch.float32}
     with torch.random.fork_rng(devices=[]):
         return SentenceTransformer(
             name, device=best_device(), trust_remote_code=False, model_kwargs=options
@@ -45,6 +45,24 @@ def text_fingerprint(model: nn.Module) -> str:
     # A missing pooler is drawn at random, and is not used.
     return digest({k: v for k, v in model.state_dict().items() if "pooler" not in k})
 
+# %% ../../nbs/4_data/18_sentences.ipynb #524eca55
+_ALWAYS_MASKED = "wmmd_sdpa"
+
+
+def _always_mask(model: nn.Module) -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+    def mask(*arguments: Any, **options: Any) -> Tensor:
+        never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return AttentionMaskInterface()["sdpa"](*arguments, **options | never_skipped)
+
+    AttentionInterface.register(_ALWAYS_MASKED, AttentionInterface()["sdpa"])
+    AttentionMaskInterface.register(_ALWAYS_MASKED, mask)
+    for part in model.modules():
+        uses_sdpa = isinstance(part, PreTrainedModel) and part.config._attn_implementation == "sdpa"
+        if uses_sdpa and part._can_set_attn_implementation():  # type: ignore[operator]
+            part.set_attn_implementation(_ALWAYS_MASKED)  # type: ignore[operator]
+
 # %% ../../nbs/4_data/18_sentences.ipynb #f5c5ae5d
 class TextEncoder(nn.Module):
     """A sentence-transformers model, for texts or for their tokens."""
@@ -55,7 +73,7 @@ class TextEncoder(nn.Module):
 
     def embed(self, texts: Sequence[str], progress: bool = False) -> Tensor:
         place = {text: k for k, text in enumerate(sorted(set(texts)))}
-        vectors = self.model.encode(list(place), show_progress_bar=progress)
+        vectors = self.model.to(best_device()).encode(list(place), show_progress_bar=progress)
         return torch.from_numpy(vectors).float()[[place[text] for text in texts]]
 
     @property
@@ -75,8 +93,16 @@ class TextEncoder(nn.Module):
         found = self.model.preprocess(list(texts), prompt=self.prompt)
         return found["input_ids"].masked_fill(found["attention_mask"] == 0, -1)
 
+    @staticmethod
+    def trimmed(tokens: Tensor) -> Tensor:
+        """The batch without the columns that are padding for all of its texts."""
+        return tokens[:, (tokens >= 0).any(0)]
+
     def forward(self, tokens: Tensor) -> Tensor:
-        tokens = tokens[:, (tokens >= 0).any(0)]
+        if tokens.is_cpu or not self.training:
+            tokens = self.trimmed(tokens)
+        else:  # the trainer has trimmed them, and nothing here may wait for the card
+            _always_mask(self.model)
         batch = {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
         # What is the same for all texts, such as the prompt's length, comes from any one.
         shared = self.model.preprocess(["a"], prompt=self.prompt)
@@ -98,15 +124,18 @@ class SentenceEncoder:
         except ImportError as error:
             raise ImportError(f"text needs wmmd's `text` extra: {error}") from error
         self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        self.model = AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
+        self.model = AutoModel.from_pretrained(
+            name, use_safetensors=True, use_kernels=False, trust_remote_code=False
+        )
         self.fingerprint = text_fingerprint(self.model)
-        self.model.eval().to(best_device())
+        self.model.eval()
 
     def is_cut(self, texts: Sequence[str]) -> np.ndarray:
         return _is_cut(self.tokenizer, texts, _MAX_TOKENS)
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str], progress: bool = False) -> Tensor:
+        self.model.to(best_device())
         distinct = sorted(set(texts), key=lambda text: (len(text), text))  # like lengths pad least
         vectors: dict[str, Tensor] = {}
         starts = range(0, len(distinct), _AT_ONCE)

@@ -18,7 +18,7 @@ from .methods import LOGIT_ADJUSTED, REWEIGHTED, Grid, Method, TrainingSet, with
 from ..device import best_device, send_to
 from ..method.loss import Objective
 from ..method.models import Heads, Outputs, Scorer, run_model
-from ..method.trainer import Schedule, train
+from ..method.trainer import MIN_OF_A_CELL, Schedule, train
 
 # %% ../../nbs/2_method/18_learners.ipynb #a2a39626
 class Ensemble(Protocol):
@@ -100,7 +100,7 @@ WIDE = 256  # features from here up are an encoder's, and repeat themselves; a t
 _DROPOUT_PASSES = 30  # a hidden layer with dropout needs this many, up to twice the least steps
 
 
-def _schedule(rows: int, width: int, hidden: int) -> Schedule:
+def _schedule(rows: int, width: int, hidden: int, cells: int = 0) -> Schedule:
     most = _MAX_WIDE_STEPS if width >= WIDE else _MAX_STEPS
     steps = min(max(_MIN_STEPS, _PASSES * rows // _BATCH), most)
     if hidden and width >= WIDE:
@@ -108,7 +108,7 @@ def _schedule(rows: int, width: int, hidden: int) -> Schedule:
     rate = _LEARNING_RATE / width**0.5
     return Schedule(
         epochs=1,
-        batch_size=_BATCH,
+        batch_size=max(_BATCH, MIN_OF_A_CELL * cells),  # heads have room for every cell
         learning_rate=rate,
         steps_per_epoch=steps,
         stratified=True,
@@ -213,7 +213,7 @@ class HeadLearner:
             heads.to(self.device),
             rows,
             objectives,
-            _schedule(len(rows), width, self.hidden),
+            _schedule(len(rows), width, self.hidden, len(rows.cell.unique())),
             generator,
             weights=training.weights,
             offsets=training.offsets,

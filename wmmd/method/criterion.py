@@ -9,6 +9,7 @@ __all__ = ['InvariantLoss']
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -19,8 +20,10 @@ from torch import Tensor, nn
 
 from .._files.frames import as_pandas
 from .._files.spellings import merge_spellings
+from ..device import send_to
 from ..kernel.distributed import gather_rows, in_process_group
 from ..kernel.mmd import require
+from ..kernel.op import is_transformed
 from .loss import Objective, centre_by_stratum, mmd_penalty
 from .offsets import check_connected, logit_adjustment
 from .weights import Labels, check_overlap, encode, encode_labels
@@ -95,6 +98,11 @@ _UNSEEN = "aux has a value that aux_train does not"
 _FOR_NEW_SITES = "For a new site, call eval() on the criterion."
 
 
+def _is_plain(values: Any, dtype: torch.dtype, ndim: int) -> bool:
+    is_tensor = type(values) in (Tensor, nn.Parameter)
+    return is_tensor and values.is_cpu and values.dtype == dtype and values.ndim == ndim
+
+
 class _Lookup(nn.Module):
     """From aux values to the numbers of their groups. An unknown value is -1."""
 
@@ -124,13 +132,22 @@ class _Lookup(nn.Module):
         table = _aux_table(aux, by_column)
         return _keys(table[list(self.names)] if set(table) == set(self.names) else table)
 
+    def on_host(self, aux: Any) -> np.ndarray | None:
+        """The groups of a tensor of whole numbers or a list of names, if all are known."""
+        if _is_plain(aux, torch.int64, 1):
+            aux = aux.tolist()
+        elif not (isinstance(aux, list | tuple) and set(map(type, aux)) == {str}):
+            return None
+        found = list(map(self.by_name.get, aux))
+        return None if None in found else np.array(found, np.int64)
+
     def forward(self, aux: Any, ignored: Tensor) -> Tensor:
         """The group of each row, on the device of the mask `ignored`."""
         is_whole = isinstance(aux, Tensor) and aux.ndim == 1 and not aux.is_floating_point()
         if is_whole and self.table.numel():
             _check_sizes(y=len(ignored), aux=len(aux))
-            known, groups = self.table.to(ignored.device)
-            aux = aux.to(ignored.device).long().contiguous()
+            known, groups = send_to(self.table, ignored.device)
+            aux = send_to(aux, ignored.device).long().contiguous()
             at = torch.searchsorted(known.contiguous(), aux).clamp_max(len(known) - 1)
             is_known = known[at] == aux
             if self.training:
@@ -143,7 +160,7 @@ class _Lookup(nn.Module):
             for key, group, skip in zip(keys, found, ignored.tolist(), strict=True):
                 if group is None and not skip:
                     raise ValueError(f"{_UNSEEN}: {key!r}. {_FOR_NEW_SITES}")
-        return torch.tensor([-1 if g is None else g for g in found]).long().to(ignored.device)
+        return send_to(torch.tensor([-1 if g is None else g for g in found]).long(), ignored.device)
 
 
 def _check_sizes(**sizes: int) -> None:
@@ -164,7 +181,7 @@ def _with_columns(logits: Tensor, classes: int) -> Tensor:
 # %% ../../nbs/2_method/09_criterion.ipynb #33292011
 def _batch_labels(y: Any, device: torch.device, classes: int, ignore_index: int) -> Tensor:
     """`y` as whole numbers on the device, with -1 for a row to ignore."""
-    y = (y if isinstance(y, Tensor) else torch.from_numpy(np.array(y))).to(device)
+    y = send_to(y if isinstance(y, Tensor) else torch.from_numpy(np.array(y)), device)
     if y.shape[1:] == (1,):
         y = y[:, 0]
     if y.ndim != 1:
@@ -231,6 +248,13 @@ def _batch_loss(
     return loss + like.alpha * penalty
 
 # %% ../../nbs/2_method/09_criterion.ipynb #6aa6f555
+@cache
+def _short_loss() -> Any:
+    from wmmd.method._gradients.criterion import short_loss  # a GPU needs no numba
+
+    return short_loss
+
+
 def _training_labels(y: Any, aux: Any, ignore_index: int) -> tuple[Any, pd.DataFrame]:
     """The labels, and the aux as a table, without the rows to ignore."""
     table = _aux_table(aux, _may_be_columns(aux, len(y)) and len(aux) != len(y))
@@ -289,6 +313,8 @@ class InvariantLoss(nn.Module):
         """The loss of one batch. The penalty is on `features` if given, or else on the logits."""
         classes = self.by_cell.shape[1]
         logits = _with_columns(logits, classes)
+        if (loss := self._short_way(logits, y, aux, features)) is not None:
+            return loss
         y = _batch_labels(y, logits.device, classes, self.ignore_index)
         _check_sizes(
             logits=len(logits), y=len(y), features=len(y if features is None else features)
@@ -303,7 +329,7 @@ class InvariantLoss(nn.Module):
         z = (z[:, None] if z.ndim == 1 else z.flatten(1)).masked_fill(ignored[:, None], 0)
         if self.distributed and in_process_group():
             logits, z, y, aux = gather_rows([logits, z, y, aux])
-        table = self.by_cell.to(logits)
+        table = send_to(self.by_cell, logits.device).to(logits.dtype)
         return _batch_loss(
             logits,
             z,
@@ -313,4 +339,25 @@ class InvariantLoss(nn.Module):
             paper=self.paper,
             training=self.training,
             label_smoothing=self.label_smoothing,
+        )
+
+    def _short_way(self, logits: Tensor, y: Any, aux: Any, features: Any) -> Tensor | None:
+        """The loss of the usual batch on a CPU. Any other gets None, and so does any mistake."""
+        like = self.on_logits if features is None else self.on_features
+        if torch.compiler.is_compiling() or is_transformed() or self.paper or not like.alpha:
+            return None
+        z, table = logits if features is None else features, self.by_cell
+        is_plain = all(_is_plain(t, torch.float32, 2) for t in (logits, z, table))
+        if not (is_plain and _is_plain(y, torch.int64, 1)) or self.distributed:
+            return None
+        (rows, classes), groups = logits.shape, self.lookup.on_host(aux)
+        if groups is None or not (z.numel() and rows == z.shape[0] == y.shape[0] == len(groups)):
+            return None
+        if classes != table.shape[1] or 0 <= self.ignore_index < classes:
+            return None
+        return _short_loss()(
+            *(logits, features, y, groups, table.numpy(), like),
+            label_smoothing=self.label_smoothing,
+            no_chance=_NO_CHANCE,
+            decided=_DECIDED,
         )

@@ -25,8 +25,9 @@ def _one_against_rest(score: Tensor, positive: Tensor, weightings: Sequence[Tens
     if positive.all() or not positive.any():
         return [np.nan] * len(weightings)
     # scikit-learn's checks take most of its time at this size, and a sweep makes 30,000 calls.
-    levels, rank = score.unique(return_inverse=True)
-    slot = rank + len(levels) * positive
+    # And NumPy sorts several times as fast as torch.
+    levels, rank = np.unique(score.cpu().double().numpy(force=True), return_inverse=True)
+    slot = torch.from_numpy(rank).to(positive.device) + len(levels) * positive
     found = []
     for weights in weightings:
         negatives, positives = slot.bincount(weights.double(), 2 * len(levels)).view(2, -1)

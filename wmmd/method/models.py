@@ -6,6 +6,7 @@
 __all__ = ['Model', 'Outputs', 'Heads', 'ResidualHeads', 'Network', 'run_model', 'Scorer']
 
 # %% ../../nbs/2_method/04_models.ipynb #78d30a56
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -106,8 +107,11 @@ class Network(nn.Module):
         self.encoder = encoder
         self.heads = Heads(1, shape[1], 0, classes, groups, torch.Generator()).to(example.device)
 
-    def forward(self, x: Tensor) -> Outputs:
-        features = self.encoder(x)
+    def forward(self, x: Tensor, half: torch.dtype | None = None) -> Outputs:
+        """With `half`, the encoder computes in that type. The head never does."""
+        with torch.autocast(x.device.type, half) if half else nullcontext():
+            features = self.encoder(x)
+        features = features.float()
         return self.heads(features)._replace(representation=features[None])
 
     def squared_weights(self) -> Tensor:

@@ -17,8 +17,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 import pandas as pd
@@ -26,7 +28,7 @@ import torch
 
 from ..device import best_device
 from ..files import atomic, write_json
-from ..kernel.bench import SHAPES, hard_cases, memory_at, plot_race, race
+from ..kernel.bench import SHAPES, hard_cases, in_turns, memory_at, plot_race, race
 from ..kernel.mmd import mmd2
 
 # %% ../../nbs/6_paper/10_benchmarks.ipynb #789e7d2d
@@ -48,6 +50,28 @@ def _loss() -> pd.DataFrame:
         for n in _BEYOND_THE_PEERS
     ]
     return pd.concat([*races, pd.DataFrame(large)], ignore_index=True)
+
+# %% ../../nbs/6_paper/10_benchmarks.ipynb #a1afdd9e
+def _criterion(rows: int = 64, width: int = 32, rounds: int = _ROUNDS) -> pd.DataFrame:
+    """`InvariantLoss`, with its penalty on the logits and on features, against cross-entropy."""
+    from wmmd.method.criterion import InvariantLoss
+
+    device, generator = best_device(), torch.Generator().manual_seed(0)
+    y, aux = torch.randint(2, (2, 16 * rows), generator=generator)
+    criterion = InvariantLoss(y, aux).to(device)
+    y, aux = y[:rows].to(device), aux[:rows].to(device)
+    logits, features = (
+        torch.randn(rows, d, generator=generator).to(device).requires_grad_() for d in (2, width)
+    )
+    works: dict[str, Callable[[], object]] = {
+        "cross_entropy": lambda: torch.nn.functional.cross_entropy(logits, y).backward(),
+        "InvariantLoss": lambda: criterion(logits, y, aux).backward(),
+        "InvariantLoss, on features": lambda: criterion(logits, y, aux, features).backward(),
+    }
+    for work in works.values():
+        work()  # compile
+    ms = in_turns(works, device, rounds)
+    return pd.DataFrame({"name": ms.index, "ms": ms.array, "ratio": (ms / ms.iloc[0]).array})
 
 # %% ../../nbs/6_paper/10_benchmarks.ipynb #5ddde279
 def _compile_kernel() -> None:
@@ -114,25 +138,39 @@ def _timed_command(*arguments: str) -> dict[str, float]:
     return {"seconds": time.perf_counter() - start, "peak_mb": int(kibibytes) * 1024e-6}
 
 # %% ../../nbs/6_paper/10_benchmarks.ipynb #7addbfd1
-def _adult(data: Path | None) -> pd.DataFrame:
-    """Adult by sex: one fit of LightGBM, the default's search, and the whole of `wmmd fit`."""
-    from lightgbm import LGBMClassifier
+_TABLES = {  # the label, the aux, the columns to ignore, and how many turns to take
+    "heart": ("disease", "hospital", [], 9),
+    "adult": ("income", "sex", ["fnlwgt"], 3),
+}
+_PEER_FITS = 5  # in each turn, since one is soon over
 
+
+def _real_table(name: str, data: Path | None) -> pd.DataFrame:
+    """One fit of LightGBM, the default's search, and the whole of `wmmd fit`."""
     from wmmd._estimators.classifier import InvariantClassifier
+    from wmmd._search.trees import load_lightgbm
 
     if data is None:
-        raise ValueError("this benchmark needs --data, a folder with tables/adult.csv")
-    path = data / "tables" / "adult.csv"
-    seconds = {}
+        raise ValueError(f"this benchmark needs --data, a folder with tables/{name}.csv")
+    label, aux, ignored, turns = _TABLES[name]
+    path = data / "tables" / f"{name}.csv"
     table = pd.read_csv(path)
-    X = pd.get_dummies(table.drop(columns=["income", "sex", "fnlwgt"])).to_numpy(float)
-    _compile_kernel()
-    for model, aux in ((LGBMClassifier(verbose=-1), ()), (InvariantClassifier(), [table["sex"]])):
-        start = time.perf_counter()
-        model.fit(X, table["income"], *aux)
-        seconds[type(model).__name__] = time.perf_counter() - start
+    frame = pd.get_dummies(table.drop(columns=[label, aux, *ignored])).astype(float)
+    X = frame if frame.isna().any(axis=None) else frame.to_numpy()  # only a frame may have NaN
+    peer = partial(load_lightgbm().LGBMClassifier(verbose=-1).fit, X, table[label])
+    ours = partial(InvariantClassifier().fit, X, table[label], table[aux])
+    times = [
+        (
+            timeit(peer, "gc.enable()", number=_PEER_FITS) / _PEER_FITS,
+            timeit(ours, "gc.enable()", number=1),
+        )
+        for _ in range(1 + turns)
+    ]
+    seconds = dict(
+        zip(("LGBMClassifier", "InvariantClassifier"), np.median(times[1:], 0), strict=True)
+    )
     with tempfile.TemporaryDirectory() as out:
-        roles = "--label", "income", "--aux", "sex", "--ignore", "fnlwgt"
+        roles = "--label", label, "--aux", aux, *(f"--ignore={column}" for column in ignored)
         seconds["wmmd fit"] = _timed_command("fit", str(path), *roles, "--out", out)["seconds"]
     found = pd.DataFrame(seconds.items(), columns=["name", "seconds"])
     return found.assign(ratio=found["seconds"] / seconds["LGBMClassifier"])
@@ -234,7 +272,8 @@ def run_benchmark(name: str, folder: Path, *, data: Path | None = None) -> str:
         "audit": _audit,
         "table": _table,
         "wide": _wide,
-        "adult": lambda: _adult(data),
+        "criterion": _criterion,
+        **{table: partial(_real_table, table, data) for table in _TABLES},
         "workers": _workers,
     }
     if name in timings:

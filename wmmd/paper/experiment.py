@@ -43,7 +43,7 @@ from wmmd.data.sources import (
     listed_scenes,
     rank_scenes,
 )
-from ..device import best_device, send_to
+from ..device import best_device, send_to, using_device
 from ..jobs import Result, identity, one_thread
 from ..method.loss import LogitAdjusted
 from ..method.metrics import auroc
@@ -79,7 +79,7 @@ def _find(birds: Path | None, scenes: Path | None) -> tuple[list[Source], list[S
 # %% ../../nbs/6_paper/03_experiment.ipynb #7d8ade94
 def ranked_scenes(scenes: list[Source], progress: bool = False) -> list[list[Source]]:
     """`rank_scenes` by the network that chooses the clean subset."""
-    return rank_scenes(scenes, load_backbone("resnet18.a1_in1k", 128), progress)
+    return rank_scenes(scenes, load_backbone("resnet18.a1_in1k", 128, best_device()), progress)
 
 
 def gather(
@@ -118,9 +118,7 @@ def _in_memory(material: Material, backgrounds: str, size: int) -> tuple[list[So
     return shrunk(objects, size), shrunk(scenes, size * 3 // 2)
 
 
-@lru_cache(1)
-def _backbone(name: str, size: int) -> Backbone:
-    return load_backbone(name, size, best_device())
+_backbone = lru_cache(1)(load_backbone)
 
 
 _EMBEDDED_AT_ONCE = 64  # pictures: a training batch, so it fits wherever training does
@@ -145,7 +143,9 @@ class Stage:
         objects, scenes = _in_memory(material, backgrounds, profile.size)
         self.profile = profile
         self.simulation = Simulation(objects, scenes, recipe)
-        self.backbone = _backbone(profile.backbone, profile.size) if profile.backbone else None
+        self.backbone = (
+            _backbone(profile.backbone, profile.size, best_device()) if profile.backbone else None
+        )
         self.pixels = self.simulation.pixels(profile.size).to(best_device())
         self.inputs = self.pixels
         self._views: Tensor | None = None
@@ -178,7 +178,10 @@ class Stage:
         return self._views
 
 # %% ../../nbs/6_paper/03_experiment.ipynb #21c70568
-_stage = lru_cache(1)(Stage)  # one simulation's fine-tunes run in a row, and share its pictures
+@lru_cache(1)  # one simulation's fine-tunes run in a row, and share its pictures
+def _stage(profile: Profile, material: Material, backgrounds: str, seed: int, device: str) -> Stage:
+    with using_device(device):
+        return Stage(profile, material, backgrounds, seed)
 
 
 def _any_view(views: Tensor, generator: torch.Generator) -> Tensor:
@@ -362,7 +365,7 @@ class Experiment:
     def run(self, checkpoint: Path) -> Result:
         records: list[dict[str, Any]] = []
         with one_thread():
-            stage = _stage(self.profile, self.material, self.backgrounds, self.seed)
+            stage = _stage(self.profile, self.material, self.backgrounds, self.seed, best_device())
             for _, same_data in groupby(
                 self.candidates, lambda c: (c.agreement, c.family == "Rand-Aug")
             ):

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightgbm import LGBMClassifier
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.model_selection import StratifiedKFold
 from sklearn.preprocessing import StandardScaler
@@ -24,7 +23,7 @@ from .._search.learners import Learner, head_learners
 from .._search.methods import LOGIT_ADJUSTED, METHODS, REWEIGHTED, UNBALANCED, with_penalty
 from .._search.search import OutOfFold, cross_fit, select
 from .._search.targets import Classification
-from .._search.trees import TreeLearner
+from .._search.trees import TreeLearner, load_lightgbm
 from ..method.weights import Rows, seeded
 
 # %% ../../nbs/6_paper/06_rivals.ipynb #8040c021
@@ -50,9 +49,11 @@ def _even(rows: Rows) -> np.ndarray:
     return (rows.even_weights / rows.even_weights.mean()).numpy()
 
 
-def _trees(seed: int, width: int) -> LGBMClassifier:
+def _trees(seed: int, width: int) -> Any:
     share = min(1, _COLUMNS_A_TREE / width)
-    return LGBMClassifier(colsample_bytree=share, random_state=seed, n_jobs=1, verbose=-1)
+    return load_lightgbm().LGBMClassifier(
+        colsample_bytree=share, random_state=seed, n_jobs=1, verbose=-1
+    )
 
 
 def _weighted_trees(rows: Rows, x: Tensor, seed: int) -> np.ndarray:

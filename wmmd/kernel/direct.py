@@ -21,17 +21,19 @@ def _fill_pairs(groups: np.ndarray, pairs: tuple, width: int, height: int) -> bo
     u, own, cell, stratum = pairs
     totals = np.zeros(height * width)
     counts = np.zeros(height)  # of the groups with weight, in each stratum
-    last_of_cell, last_of_stratum = np.empty(height * width, np.int64), np.empty(height, np.int64)
+    before = np.zeros(height * width + 1, np.int64)  # how many places before each are in use
     compared = 0
     for i in range(len(u)):
         if not 0 <= u[i] < np.inf:
             return False
         cell[i] = stratum[i] * width + groups[i]
-        last_of_cell[cell[i]] = last_of_stratum[stratum[i]] = i
+        before[cell[i] + 1] = 1
         if u[i] > 0 and totals[cell[i]] == 0:
             counts[stratum[i]] += 1
             compared += counts[stratum[i]] == 2
         totals[cell[i]] += u[i]
+    for place in range(height * width):
+        before[place + 1] += before[place]
     factors = np.zeros(height)
     for k in range(height):
         if counts[k] > 1:
@@ -40,7 +42,7 @@ def _fill_pairs(groups: np.ndarray, pairs: tuple, width: int, height: int) -> bo
         own[i] = counts[stratum[i]] - 1
         if u[i] > 0:
             u[i] = u[i] / totals[cell[i]] * factors[stratum[i]]
-        cell[i], stratum[i] = last_of_cell[cell[i]], last_of_stratum[stratum[i]]
+        cell[i], stratum[i] = before[cell[i]], before[stratum[i] * width]
     return True
 
 # %% ../../nbs/3_kernel/cpu/07_direct.ipynb #77810d4f

@@ -60,10 +60,9 @@ def no_waiting():
 @pytest.fixture
 def watched_steps(monkeypatch):
     """The steps that the trainer takes. None but the first, which warms up, may wait."""
-    if DEVICE == "meta":  # which has neither fused Adam nor autocast, and shows no values
+    if DEVICE == "meta":  # which has neither fused Adam nor autocast
         monkeypatch.setattr(torch.optim, "Adam", lambda p, fused: torch.optim.SGD(p))
         monkeypatch.setattr(torch, "autocast", lambda *args, **options: nullcontext())
-        monkeypatch.setattr(torch.amp, "GradScaler", partial(unscaled, torch.amp.GradScaler))
     batches, taken = trainer.batches, []
 
     def watched(*arguments):
@@ -74,10 +73,6 @@ def watched_steps(monkeypatch):
 
     monkeypatch.setattr(trainer, "batches", watched)
     return taken
-
-
-def unscaled(scaler, device, enabled):
-    return scaler("cpu", enabled=False)
 
 
 OBJECTIVES = [

@@ -273,6 +273,11 @@ def mmd2(
     input and float32 otherwise, and differentiable once in `x` and `weights`.
     """
     compiling = torch.compiler.is_compiling()
+    is_usual = backend == "auto" and type(sigma) in (float, int) and type(x) is Tensor and x.is_cpu
+    if is_usual and not (compiling or unbiased or is_transformed()) and 0 < sigma < math.inf:  # type: ignore[operator]
+        value = _kernel("direct").ready_mmd2(x, groups, weights, strata, sigma)
+        if value is not None:
+            return value
     if compiling and is_transformed():
         # Tracing would drop our rules for `torch.func`, so this call stays out of the graph.
         options = {"sigma": sigma, "strata": strata, "unbiased": unbiased, "backend": backend}

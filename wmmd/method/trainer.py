@@ -176,6 +176,9 @@ class _StepperByHand(_Stepper):
             and not (model._forward_pre_hooks or model._forward_hooks or rows.x.requires_grad)
             and not any(objective.dro for objective in objectives)
             and rows.classes * rows.groups <= MAX_CELLS
+            # A label with no score is left to autograd, which refuses it.
+            and 0 <= int(rows.y.min()) <= int(rows.y.max()) < model.label.shape[1]
+            and int(rows.aux.max()) < (model.aux.shape[1] or rows.groups)
         )
 
     def step(

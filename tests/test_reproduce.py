@@ -13,8 +13,8 @@ from wmmd.data.composites import TEST, TRAIN
 from wmmd.method.loss import Objective
 from wmmd.method.trainer import Schedule
 from wmmd.paper import diagnosis, experiment
-from wmmd.paper.claims import claims_table
-from wmmd.paper.protocol import METHODS, PROFILES, Grid, choose
+from wmmd.paper.claims import claims_table, curves
+from wmmd.paper.protocol import METHODS, OUR_METHODS, PROFILES, Grid, choose
 from wmmd.paper.sweep import Sweep, reproduce
 
 FORMAT_1 = Path(__file__).with_name("sweep_format_1")
@@ -39,10 +39,14 @@ def test_every_family_fine_tunes(tmp_path):
     sweep = reproduce(shrunk("gpu"), experiment.gather(), tmp_path)
     table = sweep.candidates.set_index("family")
     assert table["failure"].isna().all() and "fine-tuned" in sweep.caption
-    assert set(choose(sweep.candidates)["method"]) == set(METHODS)
-    assert np.isfinite(table.filter(regex="auroc|variance|loss")).all(axis=None)
+    chosen = choose(sweep.candidates)
+    assert set(curves(chosen, chosen["method"])) == {*METHODS, *OUR_METHODS}
+    assert np.isfinite(table.filter(regex="^auroc|variance|weighted_loss")).all(axis=None)
+    assert np.isfinite(table.loc["Default"].filter(regex="corrected_(auroc|loss)")).all(axis=None)
     # All start from one network and see the same batches, so only their own switch parts them.
-    assert table["initial_variance"].nunique() == 1 and table["weighted_loss"].nunique() == 5
+    assert table["initial_variance"].nunique() == 1 and table["weighted_loss"].nunique() == len(
+        table
+    )
 
 
 @pytest.mark.parametrize("summed", [False, True])

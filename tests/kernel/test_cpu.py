@@ -71,6 +71,7 @@ def test_macos_gets_numbas_own_threads(monkeypatch, system, asked, expected):
     assert chosen == expected
 
 
+@pytest.mark.parametrize("backend", ["cpu"])
 def test_one_feature_with_mixed_strata_and_unused_labels(agrees):
     generator = torch.Generator().manual_seed(0)
     groups, strata = 20 * torch.randint(3, (2, 600), generator=generator)
@@ -78,6 +79,7 @@ def test_one_feature_with_mixed_strata_and_unused_labels(agrees):
 
 
 @pytest.mark.parametrize("sizes", [(128, 128), (100, 300, 1, 199), (7,) * 40])
+@pytest.mark.parametrize("backend", ["cpu"])
 def test_rows_that_come_stratum_by_stratum(agrees, sizes):
     """Tiles between strata are skipped, and the last case has more cells than rows."""
     generator = torch.Generator().manual_seed(0)

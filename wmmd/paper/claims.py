@@ -124,6 +124,6 @@ def claims_table(chosen: pd.DataFrame) -> pd.DataFrame:
 # %% ../../nbs/6_paper/05_claims.ipynb #744d1cd5
 def curves(rows: pd.DataFrame, names: Iterable[str]) -> dict[str, pd.DataFrame]:
     """Each named method's AUROC by shift, with a column for each run, as `plot_shifts` takes it."""
-    by_shift = rows.set_index("method").filter(like="auroc_")
+    by_shift = rows.set_index("method").filter(regex="^auroc_")
     by_shift = by_shift.rename(columns=lambda name: float(name.removeprefix("auroc_")))
     return {name: by_shift.loc[[name]].T for name in names if name in by_shift.index}

@@ -56,7 +56,7 @@ from .._search.search import SearchResult, cross_fit, propose_learners, restore_
 from .._search.targets import Classification
 from ..device import using_device
 from ..files import DamagedFile, check_version
-from ..method.trainer import MIN_OF_A_CELL, PRECISIONS
+from ..method.trainer import MIN_OF_A_CELL, check_precision
 from ..method.weights import seeded
 
 # %% ../../nbs/5_app/01_classifier.ipynb #b0ea0757
@@ -79,10 +79,7 @@ def validate_parameters(model: Any) -> Method:
     size = model.batch_size
     if size is not None and not (isinstance(size, int | np.integer) and size >= _MIN_BATCH):
         raise ValueError(f"batch_size must be a whole number from {_MIN_BATCH} up, not {size!r}")
-    if not (isinstance(model.precision, str) and model.precision in PRECISIONS):
-        raise ValueError(
-            f"precision must be one of {', '.join(PRECISIONS)}, not {model.precision!r}"
-        )
+    check_precision(model.precision)
     if estimator is not None:
         regresses = isinstance(estimator, BaseEstimator) and is_regressor(estimator)
         # An unfitted stack hides its `predict`, so we ask its class.
@@ -441,9 +438,8 @@ class InvariantClassifier(ClassifierMixin, BaseEstimator):
             from wmmd._released.adapters import upgrade_pickle
 
             return self.__dict__.update(upgrade_pickle(state))
-        self.__dict__.update(
-            type(self)().get_params() | state
-        )  # newer parameters keep their defaults
+        defaults = type(self)().get_params()  # for any parameter that is newer than the pickle
+        self.__dict__.update(defaults | state)
         version, learnt = self.__dict__.pop(MODEL_FORMAT)
         check_version("this pickle", version, MODEL_VERSION)
         if learnt:

@@ -134,6 +134,7 @@ class FineTune:
         if self.method.weighted and training.needs_imputing:
             features = training.labels.with_inputs(embed(model.encoder, training.x))
             training = training.with_posterior(aux_posterior(features, generator), generator)
+        encoder = model.encoder
         title = f"alpha {self.objective.alpha:g}" if self.progress else None
         train(
             model,
@@ -146,7 +147,7 @@ class FineTune:
             checkpoint=checkpoint,
             progress=title,
             precision=self.precision,
-            collate=self.encoder.trimmed if isinstance(self.encoder, TextEncoder) else None,
+            collate=encoder.prepare_training() if isinstance(encoder, TextEncoder) else None,
         )
         return Result(tensors=model.state_dict())
 

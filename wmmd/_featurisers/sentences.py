@@ -6,7 +6,7 @@
 __all__ = ['DEFAULT_ENCODER', 'load_published', 'text_fingerprint', 'TextEncoder', 'SentenceEncoder']
 
 # %% ../../nbs/4_data/18_sentences.ipynb #78d30a56
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,11 +98,15 @@ class TextEncoder(nn.Module):
         """The batch without the columns that are padding for all of its texts."""
         return tokens[:, (tokens >= 0).any(0)]
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        if tokens.is_cpu or not self.training:
-            tokens = self.trimmed(tokens)
-        else:  # the trainer has trimmed them, and nothing here may wait for the card
+    def prepare_training(self) -> Callable[[Tensor], Tensor]:
+        """See that no step will wait for a card, and return the trainer's `collate`."""
+        if self.model.device.type != "cpu":
             _always_mask(self.model)
+        return self.trimmed
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if tokens.is_cpu or not self.training:  # on a card, the trainer has trimmed them
+            tokens = self.trimmed(tokens)
         batch = {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
         # What is the same for all texts, such as the prompt's length, comes from any one.
         shared = self.model.preprocess(["a"], prompt=self.prompt)

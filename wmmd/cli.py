@@ -126,8 +126,21 @@ _SHARED: dict[str, dict[str, Any]] = {
         metavar="TABLE",
         help="a CSV, TSV, JSON Lines, Parquet or xlsx file; text may be gzipped",
     ),
-    "--label": dict(action=_Once, metavar="COL", help="the column to predict"),
-    "--aux": dict(action="append", metavar="COL", help="the shortcut; repeat to cross several"),
+    "--label": dict(
+        action="append",
+        metavar="COL",
+        help="the column to predict; repeat for several of two values",
+    ),
+    "--task": dict(
+        choices=["classification", "regression"],
+        help="whether the label is classes or a quantity (default: classes, unless too many)",
+    ),
+    "--aux-mode": dict(
+        default="auto",
+        choices=["auto", "crossed", "additive"],
+        help="how several --aux are joined (default: crossed, unless that makes too many groups)",
+    ),
+    "--aux": dict(action="append", metavar="COL", help="the shortcut; repeat for several"),
     "--unit": dict(
         dest="group",
         action=_Once,
@@ -177,7 +190,7 @@ def _add_demo(commands: Any) -> None:
 # %% ../nbs/plumbing/04_cli.ipynb #b98d692b
 def _fit(args: argparse.Namespace) -> None:
     if args.table.is_dir():  # a folder's own layout names them
-        args.label = args.label or "label"
+        args.label = args.label or ["label"]
         args.aux = args.aux or ["aux"]
     elif not (args.label and args.aux):
         args.refuse(f"give --label and --aux, since {args.table} is not a folder")
@@ -292,7 +305,7 @@ def _add_fit(commands: Any) -> None:
         parser, "table", "--bins", "--decimal", "--seed", "--device", "--scheduler", "--overwrite"
     )
     _add_shared(parser, "--out", required=True)
-    _add_shared(parser, "--quiet", "--label", "--aux")
+    _add_shared(parser, "--quiet", "--label", "--aux", "--task", "--aux-mode")
     _add_inputs(parser)
     _add_training(parser)
 
@@ -353,6 +366,8 @@ def _audit(args: argparse.Namespace) -> None:
             bins=args.bins,
             tolerance=args.tolerance,
             seed=args.seed,
+            task=args.task,
+            aux_mode=args.aux_mode,
         )
         with exclusive(out):
             _check_free(args, *results)  # another run may have finished meanwhile
@@ -365,13 +380,14 @@ def _add_audit(commands: Any) -> None:
     parser = _command(commands, "audit", _audit, summary)
     _add_shared(parser, "table")
     _add_shared(parser, "--label", "--aux", required=True)
+    _add_shared(parser, "--task", "--aux-mode")
     _add_shared(parser, "--bins", "--decimal", "--seed", "--overwrite", "--out", "--quiet")
     parser.add_argument(
         "--score",
         required=True,
         action="append",
         metavar="COL",
-        help="the scores; repeat for more than two classes",
+        help="the scores; repeat for more than two classes, or for several labels",
     )
     parser.add_argument(
         "--positive",
@@ -561,7 +577,7 @@ def _add_bench(commands: Any) -> None:
     parser = _command(commands, "bench", _bench, "measure speed, memory and error against peers")
     _add_shared(parser, "--device", "--overwrite", "--out", "--quiet")
     names = ["loss", "criterion", "test", "audit", "verdicts", "power", "table", "wide"]
-    names += ["heart", "adult", "workers"]
+    names += ["quantities", "heart", "adult", "workers"]
     parser.add_argument("what", nargs="?", default="loss", choices=names)
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="with tables/, for heart and adult"

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from .._audit.audit import Audit, audit_scores
 from .._audit.verdict import TOLERANCE, Roles
-from .._commands.roles import assign_splits, read_labelled, read_units
+from .._commands.roles import assign_splits, missing_aux_notes, read_labels, read_units
 from .._estimators.classifier import InvariantClassifier
 from wmmd._estimators.finetune import (
     SCHEDULE,
@@ -212,11 +212,21 @@ class Labelled:
         positive: str | None = None,
     ) -> Self:
         """Read the table, and check that the `others` are columns of it too."""
-        data = read_labelled(
-            path, label, aux, others, bins=bins, decimal=decimal, positive=positive
+        (data,) = read_labels(
+            path,
+            label,
+            aux,
+            others,
+            bins=bins,
+            decimal=decimal,
+            positive=positive,
+            task="classification",
         )
+        data.check_comparable()
         rows = data.labels.with_inputs(torch.arange(len(data.table)))
-        return cls(data.table, rows, data.classes, data.groups, data.notes)
+        return cls(
+            data.table, rows, data.classes, data.groups, data.notes + missing_aux_notes(data)
+        )
 
 
 def splits_and_units(

@@ -14,6 +14,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from .additive import by_column
 from ..method.metrics import SHIFTS, excess_counts, shift_curve, usual_groups, weighted_aurocs
 from ..method.offsets import shrunk_weights
 from ..method.permutations import Clusters
@@ -86,20 +87,24 @@ class WorstShift:
     """The two ends of the shift curve on some held-out rows, for any logits."""
 
     def __init__(self, labels: Labels) -> None:
-        usual = usual_sides(labels)[labels.y, labels.aux]
-        pools = replace(labels, aux=usual.long(), groups=2)
-        weights = shrunk_weights(pools)
         self.y = labels.y
-        self.too_few_rows = bool(((pools.counts > 0) & (pools.counts < MIN_WORST_UNITS)).any())
-        self.weightings = [
-            weights * torch.where(usual, shift, 1 - shift) for shift in (SHIFTS[0], SHIFTS[-1])
-        ]
+        self.too_few_rows = False
+        self.weightings = []
+        for known, column in by_column(labels):  # of several aux columns, the worst counts
+            usual = usual_sides(column)[column.y, column.aux]
+            pools = replace(column, aux=usual.long(), groups=2)
+            self.too_few_rows |= bool(((pools.counts > 0) & (pools.counts < MIN_WORST_UNITS)).any())
+            for shift in SHIFTS[0], SHIFTS[-1]:
+                weights = shrunk_weights(pools) * torch.where(usual, shift, 1 - shift)
+                self.weightings.append(
+                    weights.new_zeros(len(labels)).masked_scatter(known, weights)
+                )
 
     def __call__(self, logits: Tensor) -> list[float]:
         """The AUROC where the shortcut is reversed, and where it is strong."""
         # Probabilities round to one, and tie, long before log-odds do.
         scores = logits - logits.flip(1) if logits.shape[1] == 2 else logits.log_softmax(1)
-        return weighted_aurocs(scores, self.y, self.weightings).tolist()
+        return weighted_aurocs(scores, self.y, self.weightings).reshape(-1, 2).min(0).tolist()
 
     def worst(self, logits: Tensor) -> float:
         return min(self(logits))

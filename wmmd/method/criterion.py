@@ -24,6 +24,7 @@ from ..device import send_to
 from ..kernel.distributed import gather_rows, in_process_group
 from ..kernel.mmd import require
 from ..kernel.op import is_transformed
+from .groups import label_table, warn_if_one_hot
 from .loss import Objective, centre_by_stratum, mmd_penalty
 from .offsets import check_connected, logit_adjustment
 from .weights import Labels, check_overlap, encode, encode_labels
@@ -42,8 +43,15 @@ def _tuned(default: Objective, alpha: float | None, sigma: float | None) -> Obje
     return replace(default, **given)
 
 # %% ../../nbs/2_method/09_criterion.ipynb #ef4708b2
+_NO_REGRESSION = "InvariantLoss does not support regression: for that, use wmmd.InvariantRegressor"
+
+
 def _class_numbers(classes: list) -> Tensor:
     for label in classes:
+        if isinstance(label, float) and not label.is_integer():
+            raise ValueError(
+                f"y_train must number the classes, and has {label!r}. {_NO_REGRESSION}"
+            )
         if not (isinstance(label, int | float) and label >= 0 and float(label).is_integer()):
             raise ValueError(f"y_train must number the classes from 0, as logits do, not {label!r}")
     if len(classes) < 2:
@@ -175,7 +183,10 @@ def _with_columns(logits: Tensor, classes: int) -> Tensor:
     if len(shape) == 1 or shape[1:] == (1,):
         logits = nn.functional.pad(logits.reshape(-1, 1), (1, 0))
     if logits.ndim != 2 or logits.shape[1] < classes:
-        raise ValueError(f"logits must be shaped (rows, {classes}) for these classes, not {shape}")
+        hint = f". {_NO_REGRESSION}" if shape[1:] in ((), (1,)) else ""
+        raise ValueError(
+            f"logits must be shaped (rows, {classes}) for these classes, not {shape}{hint}"
+        )
     return logits
 
 # %% ../../nbs/2_method/09_criterion.ipynb #33292011
@@ -224,6 +235,7 @@ def _batch_loss(
     paper: bool,
     training: bool,
     label_smoothing: float,
+    strata: Tensor | None = None,
 ) -> Tensor:
     ignored = batch.y < 0
     weights = (~ignored).to(logits.dtype)
@@ -242,10 +254,39 @@ def _batch_loss(
         if not like.alpha:
             return loss
         sigma = logits.new_full((1,), like.sigma)
+        if strata is not None and len(strata):  # a row's stratum is the first row with its labels
+            first = (strata[:, None] == strata).all(2).int().argmax(1)
+            batch = Labels(first.masked_fill(ignored, -1), batch.aux, classes=len(first))
         penalty = mmd_penalty(z[None], batch, weights, sigma, like)[0]
         if like.relative:
             penalty = _eased_in(penalty, _contrasts(logits), ignored)
     return loss + like.alpha * penalty
+
+# %% ../../nbs/2_method/09_criterion.ipynb #3a4f4838
+def _each_label(table: pd.DataFrame, aux: Any, options: dict[str, Any]) -> nn.ModuleList:
+    criteria = []
+    for name, column in table.items():
+        try:
+            criteria.append(InvariantLoss(column.to_numpy(), aux, **options))
+        except ValueError as error:
+            raise ValueError(f"For label {name!r}: {error}") from error
+    return nn.ModuleList(criteria)
+
+
+def _several_labels_loss(each: Any, logits: Tensor, y: Any, aux: Any, features: Any) -> Tensor:
+    y = send_to(y if isinstance(y, Tensor) else torch.from_numpy(np.array(y)), logits.device)
+    if not logits.shape == y.shape == (len(logits), len(each)):
+        raise ValueError(
+            f"for {len(each)} labels, logits and y must both be shaped (rows, {len(each)}), not"
+            f" {tuple(logits.shape)} and {tuple(y.shape)}"
+        )
+    losses = [
+        own(logits[:, k], y[:, k], aux)
+        if features is None
+        else own._long_way(_with_columns(logits[:, k], 2), y[:, k], aux, features, y.long())
+        for k, own in enumerate(each)
+    ]
+    return torch.stack(losses).mean()
 
 # %% ../../nbs/2_method/09_criterion.ipynb #6aa6f555
 @cache
@@ -273,10 +314,13 @@ class InvariantLoss(nn.Module):
     penalty's strength, and `sigma` its bandwidth. With `distributed`, and a process group running,
     it is the loss of all ranks' rows together. `ignore_index` and `label_smoothing` are those of
     `torch.nn.CrossEntropyLoss`. In `eval()`, an aux value that training lacks counts as unknown.
+    A `y_train` with several columns of zeros and ones takes one logit for each, as
+    `BCEWithLogitsLoss` does.
     """
 
     ignore_index: int = -100  # for a criterion that was pickled without these
     label_smoothing: float = 0.0
+    several: bool = False
 
     def __init__(
         self,
@@ -301,6 +345,13 @@ class InvariantLoss(nn.Module):
         self.distributed = distributed
         self.on_features = _tuned(_PAPER if self.paper else _ON_FEATURES, alpha, sigma)
         self.on_logits = _tuned(_PAPER if self.paper else _ON_LOGITS, alpha, sigma)
+        if (table := label_table(y_train, ignore_index)) is not None:
+            warn_if_one_hot(table)
+            options: dict[str, Any] = {"objective": objective, "alpha": alpha, "sigma": sigma}
+            options |= {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+            self.several = True
+            self.each = _each_label(table, aux_train, options | {"distributed": distributed})
+            return
         y_train, aux_train = _training_labels(y_train, aux_train, ignore_index)
         labels, classes, groups = encode_labels(y_train, merge_spellings(aux_train, "aux"))
         numbers = _class_numbers(classes)
@@ -311,10 +362,24 @@ class InvariantLoss(nn.Module):
 
     def forward(self, logits: Tensor, y: Any, aux: Any, features: Tensor | None = None) -> Tensor:
         """The loss of one batch. The penalty is on `features` if given, or else on the logits."""
+        if self.several:
+            return _several_labels_loss(self.each, logits, y, aux, features)
         classes = self.by_cell.shape[1]
         logits = _with_columns(logits, classes)
         if (loss := self._short_way(logits, y, aux, features)) is not None:
             return loss
+        return self._long_way(logits, y, aux, features)
+
+    def _long_way(
+        self,
+        logits: Tensor,
+        y: Any,
+        aux: Any,
+        features: Tensor | None,
+        strata: Tensor | None = None,
+    ) -> Tensor:
+        """The loss of any batch. `strata` has other labels, given which the features are compared."""
+        classes = self.by_cell.shape[1]
         y = _batch_labels(y, logits.device, classes, self.ignore_index)
         _check_sizes(
             logits=len(logits), y=len(y), features=len(y if features is None else features)
@@ -329,6 +394,7 @@ class InvariantLoss(nn.Module):
         z = (z[:, None] if z.ndim == 1 else z.flatten(1)).masked_fill(ignored[:, None], 0)
         if self.distributed and in_process_group():
             logits, z, y, aux = gather_rows([logits, z, y, aux])
+            strata = None if strata is None else gather_rows([strata])[0]
         table = send_to(self.by_cell, logits.device).to(logits.dtype)
         return _batch_loss(
             logits,
@@ -338,6 +404,7 @@ class InvariantLoss(nn.Module):
             like,
             paper=self.paper,
             training=self.training,
+            strata=strata,
             label_smoothing=self.label_smoothing,
         )
 

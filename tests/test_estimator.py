@@ -30,7 +30,7 @@ class WithAux(wmmd.InvariantClassifier):
     def fit(self, X, y=None):
         if y is None or sparse.issparse(y):
             return super().fit(X, y)
-        labels = pd.Series(np.asarray(y).ravel())
+        labels = pd.DataFrame(np.asarray(y)).astype(str).sum(axis=1)
         return super().fit(X, y, aux=labels.groupby(labels, dropna=False).cumcount().to_numpy() % 2)
 
 

@@ -32,13 +32,17 @@ _ROWS_A_BAND, _MAX_BANDS = 50, 20  # a spread from 50 rows is good to a tenth
 _MIN_SPREAD = 0.01  # of the scores' own: keeps the spline's error from passing for a leak
 
 
+def _narrow_bands(labels: Labels) -> Tensor:
+    return bands(labels, min(max(1, len(labels) // _ROWS_A_BAND), _MAX_BANDS)).y
+
+
 def _standardised(scores: Tensor, labels: Labels) -> tuple[np.ndarray, Contrasts]:
     """The scores in standard deviations at each row's label, and the contrasts on that scale."""
     s, y = normal_scores(torch.stack([scores, labels.y], 1), torch.zeros(len(labels))).T
     labels = replace(labels, y=y)
     contrasts = Contrasts.of(labels)
     squares = contrasts.within(s.numpy()) ** 2 * len(s) / contrasts.freedom
-    band = bands(labels, min(max(1, len(s) // _ROWS_A_BAND), _MAX_BANDS)).y.numpy()
+    band = _narrow_bands(labels).numpy()
     means = pd.DataFrame({"y": y, "square": squares}).groupby(band).mean()
     spread = np.interp(y, means["y"], means["square"] ** 0.5).clip(_MIN_SPREAD)
     return s.numpy() / spread, Contrasts.of(labels, 1 / spread)
@@ -111,6 +115,7 @@ def assess_groups(
     z, contrasts = _standardised(scores, labels)
     levels = _levels(z, contrasts, labels, looks)
     left = torch.from_numpy(contrasts.given_label(z).round(9))[:, None]
+    left = normal_scores(left, _narrow_bands(labels))
     banded = assess_cells(left, bands(labels, _THIRDS), tolerance, seed, looks=_TESTS * looks)
     in_a_band = (banded.cells["verdict"] == "leaks").to_numpy().reshape(-1, labels.groups).any(0)
     shape = torch.tensor(in_a_band)[None] & ~levels.shifts.estimate[..., 0].isnan()

@@ -47,9 +47,18 @@ _DOMINATED = 0.005  # the worst-shift AUROC, or share of variance, that passing 
 _NOISE_MARGIN = 2.0  # so a tenth of the error must go on 400 rows, and a hundredth on 40,000
 
 
+def _leaks_more(alive: pd.DataFrame) -> pd.Series:
+    leak = alive["leak"]
+    if "erased" in alive and alive["erased"].any():
+        erased, margin = alive["erased"].astype(bool), _NOISE_MARGIN / alive["rows"].max() ** 0.5
+        clearly_better = alive["loss"] < alive["loss"][erased].min() * (1 - margin)
+        leak = leak.where(erased | clearly_better, np.inf)
+    return leak > max(0, leak.min()) + _DOMINATED
+
+
 def _dominated(alive: pd.DataFrame) -> pd.Series:
-    if "leak" in alive:  # a quantity's: the share of the variance that aux explains
-        return alive["leak"] > max(0, alive["leak"].min()) + _DOMINATED
+    if "leak" in alive:
+        return _leaks_more(alive)
     figure = alive["worst_shift"]
     if "model" in alive:
         linear = alive["model"] == "linear"

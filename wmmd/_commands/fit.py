@@ -38,7 +38,7 @@ from wmmd._estimators.arguments import (
     Part,
     class_problem,
     class_shares,
-    naming_label,
+    for_each_label,
     quantity_labels,
 )
 from wmmd._estimators.classifier import (
@@ -526,9 +526,9 @@ def _planned(
     cautions += [note for data in each for note in data.notes if note not in known]
     for caution in cautions:
         warnings.warn(caution, stacklevel=3)
-    for data in each:
-        with naming_label(data.roles.label if len(each) > 1 else None):
-            notes += _check_training(request, part, data)
+    with warnings.catch_warnings(action="ignore"):  # the fit will give them
+        names = [data.roles.label for data in each]
+        notes += for_each_label(names, lambda k: _check_training(request, part, each[k]))[0]
     notes += [*known, *missing_aux_notes(each[0])]
     return request, each, part, list(dict.fromkeys(notes)), list(dict.fromkeys(cautions))
 

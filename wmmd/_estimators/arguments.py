@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['NO_AUX', 'Part', 'row_count', 'split_parts', 'validation_cautions', 'TrainingLabels', 'training_labels',
            'usable_method', 'Problem', 'class_problem', 'quantity_labels', 'split_labels', 'about_label',
-           'naming_label', 'class_shares']
+           'labelled_notes', 'for_each_label', 'class_shares']
 
 # %% ../../nbs/5_app/02_arguments.ipynb #78d30a56
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -270,14 +269,32 @@ def about_label(name: Any, message: str) -> str:
     return message if name is None else f"For label {name!r}: {message}"
 
 
-@contextmanager
-def naming_label(name: Any) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if name is None:
-            raise
-        raise ValueError(about_label(name, str(error))) from error
+def labelled_notes(names: Sequence, notes: Sequence[Sequence[str]]) -> list[str]:
+    """Each label's notes under its name, and just once those that all of them have."""
+    shared = [note for note in notes[0] if all(note in own for own in notes)]
+    pairs = zip(names, notes, strict=True)
+    others = [about_label(name, note) for name, own in pairs for note in own if note not in shared]
+    return list(dict.fromkeys(shared + others))
+
+
+_Result = TypeVar("_Result")
+
+
+def for_each_label(names: Sequence, work: Callable[[int], _Result]) -> list[_Result]:
+    """`work` on each label's number. An error, or a warning that not all give, names its label."""
+    if len(names) < 2:
+        return [work(0)]
+    results, said = [], []
+    for k, name in enumerate(names):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                results.append(work(k))
+            except ValueError as error:
+                raise ValueError(about_label(name, str(error))) from error
+        said.append([str(warning.message) for warning in caught])
+    for message in labelled_notes(names, said):
+        warnings.warn(message, stacklevel=3)
+    return results
 
 # %% ../../nbs/5_app/02_arguments.ipynb #992ccb90
 def class_shares(prior: Any, training: NamedLabels) -> Tensor:

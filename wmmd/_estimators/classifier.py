@@ -27,7 +27,8 @@ from wmmd._estimators.arguments import (
     about_label,
     class_problem,
     class_shares,
-    naming_label,
+    for_each_label,
+    labelled_notes,
     row_count,
     split_labels,
     split_parts,
@@ -224,10 +225,9 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
             if names:
                 _check_several(self)
             sizes, mode = list(map(row_count, read[0])), aux_mode_for(self, method)
-            problems = []
-            for name, own in zip(names or [None], each_label, strict=True):
-                with naming_label(name):
-                    problems.append(class_problem(own, sizes, units, bins, method, mode))
+            problems = for_each_label(
+                names, lambda k: class_problem(each_label[k], sizes, units, bins, method, mode)
+            )
             prior = self.class_prior
             priors = [None if prior is None else class_shares(prior, p.data) for p in problems]
             # 3. The search
@@ -239,7 +239,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         else:
             self.classes_ = problems[0].data.class_array
             self._keep(results[0], priors[0])
-        self.notes_ += notes + list(dict.fromkeys(note for p in problems for note in p.notes))
+        self.notes_ += notes + labelled_notes(names or [None], [p.notes for p in problems])
         for name, result in zip(names or [None], results, strict=True):
             if result.selection.invariant is False:
                 warnings.warn(about_label(name, STILL_LEAKS), stacklevel=2)
@@ -336,8 +336,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         self.candidates_ = _joined(list(map(candidate_table, results)), names)
         self.tradeoff_ = _joined([result.tradeoff for result in results], names)
         self.invariant_ = _all_invariant(results)
-        pairs = zip(names, results, strict=True)
-        self.notes_ = [about_label(name, note) for name, result in pairs for note in result.notes]
+        self.notes_ = labelled_notes(names, [result.notes for result in results])
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's class, or a 0 or 1 for each label, at the threshold that serves the worst group."""

@@ -252,6 +252,7 @@ def readable_cells(found: Audit) -> pd.DataFrame:
     else:
         right = spelt("{:.0%} ({:.0%} to {:.0%})", "accuracy", "accuracy_low", "accuracy_high")
         own = [("classed rightly", right)]
+    many_classes = any(own.cells["label"].nunique() > 2 for own in found.parts.values() or [found])
     label, aux = ("class", "group") if found.parts else (roles.label, roles.aux)
     columns = [
         *([("part", cells["part"].tolist())] if found.parts else []),
@@ -259,7 +260,7 @@ def readable_cells(found: Audit) -> pd.DataFrame:
         (aux, cells["aux"].tolist()),
         (roles.units, spelt("{:,}", "units")),
         *own,
-        *([("score for", spelt("{1}", "shift", "score"))] if cells["label"].nunique() > 2 else []),
+        *([("score for", spelt("{1}", "shift", "score"))] if many_classes else []),
         ("shift", spelt("{:+.2f} ({:+.2f} to {:+.2f})", "shift", "low", "high")),
         ("verdict", (cells["verdict"] + advice).tolist()),
     ]

@@ -21,7 +21,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
 from .._files.frames import take_rows
-from .additive import AdditiveLabels, additive_balance, by_column, stacked
+from .additive import AdditiveLabels, additive_balance, aux_columns, by_column, stacked
 from .scoring import invariant_rule
 from .targets import Classification, Target
 from ..method.loss import LogitAdjusted, Objective
@@ -184,7 +184,8 @@ class Method:
         for _, column in by_column(labels):
             check_connected(column, classes, range(column.groups))
         _, repeated = stacked(labels)
-        warn_of_small_cells(repeated, classes, groups, "the training data")
+        for column in aux_columns(repeated).T:
+            warn_of_small_cells(repeated[column >= 0], classes, groups, "the training data")
         return check_connected(repeated, classes, groups)
 
     def training_set(

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .additive import by_column
 from ..method.metrics import SHIFTS, excess_counts, shift_curve, usual_groups, weighted_aurocs
-from ..method.offsets import shrunk_weights
+from ..method.offsets import PSEUDO_COUNT, shrunk_weights
 from ..method.permutations import Clusters
 from ..method.selection import LEVEL
 from ..method.weights import SMALL_CELL, Labels
@@ -82,7 +82,57 @@ def worst_cell(predicted: Tensor, labels: Labels) -> tuple[float, int, int, int]
     label, group = divmod(int(accuracy.where(competes, torch.inf).argmin()), pool + 1)
     return float(accuracy[label, group]), label, group, int(units[label, group])
 
+# %% ../../nbs/2_method/13_worst_shift.ipynb #09f22908
+def _share_below(values: np.ndarray, others: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    order = others.argsort()
+    below = np.r_[0, weights[order].cumsum()] / weights.sum()
+    return sum(below[others[order].searchsorted(values, side)] for side in ("left", "right")) / 2
+
+
+def _worst_group_effect(placed: np.ndarray, aux: np.ndarray, unit: np.ndarray) -> float:
+    """The lowest of the groups' means, less their centre, once each is shrunk for its noise."""
+    rows = np.bincount(aux)
+    means = np.bincount(aux, placed) / rows.clip(1)
+    within = placed - means[aux]
+    _, cluster = np.unique(unit * len(rows) + aux, return_inverse=True)
+    free = max(1, cluster.max() + 1 - np.count_nonzero(rows)) / (cluster.max() + 1)
+    noise = np.square(np.bincount(cluster, within)).sum() / (free * len(aux)) / rows[rows > 0]
+    means, weight = means[rows > 0], rows[rows > 0] / (rows[rows > 0] + PSEUDO_COUNT)
+    share = weight / weight.sum()
+    effects = means - share @ means
+    between = max(0, share @ (effects**2 - noise * (1 - share))) / max(1 - share @ share, 1e-9)
+    return float((effects * between / (between + noise + 1e-30)).min())
+
+# %% ../../nbs/2_method/13_worst_shift.ipynb #4703c5b2
+_TILT = 2 * SHIFTS[-1] - 1  # the share of a class that such a shift moves
+
+
+def _worst_groups_auroc(scores: Tensor, labels: Labels) -> float:
+    """The AUROC if each class, and the rest, came mostly from the group where it fares worst."""
+    weights, aux, unit = (
+        v.numpy() for v in (shrunk_weights(labels), labels.aux, labels.unit_or_row)
+    )
+    found = []
+    for k in labels.y.unique()[labels.classes == 2 :]:
+        score, own = scores[:, k].numpy(), (labels.y == k).numpy()
+        if own.all():
+            continue
+        above = _share_below(score[own], score[~own], weights[~own])
+        below = 1 - _share_below(score[~own], score[own], weights[own])
+        loss = _worst_group_effect(above, aux[own], unit[own])
+        loss += _worst_group_effect(below, aux[~own], unit[~own])
+        found.append(np.average(above, weights=weights[own]) + _TILT * loss)
+    return float(np.mean(found or 0.5))
+
 # %% ../../nbs/2_method/13_worst_shift.ipynb #a21c6f4a
+_LUCK = 0.02  # of AUROC: about what the worst of many groups loses by chance, even when shrunk
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    """Probabilities round to one, and tie, long before these do."""
+    return logits - logits.flip(1) if logits.shape[1] == 2 else logits.log_softmax(1)
+
+
 class WorstShift:
     """The two ends of the shift curve on some held-out rows, for any logits."""
 
@@ -90,7 +140,8 @@ class WorstShift:
         self.y = labels.y
         self.too_few_rows = False
         self.weightings = []
-        for known, column in by_column(labels):  # of several aux columns, the worst counts
+        self.columns = by_column(labels)  # of several aux columns, the worst counts
+        for known, column in self.columns:
             usual = usual_sides(column)[column.y, column.aux]
             pools = replace(column, aux=usual.long(), groups=2)
             self.too_few_rows |= bool(((pools.counts > 0) & (pools.counts < MIN_WORST_UNITS)).any())
@@ -102,9 +153,13 @@ class WorstShift:
 
     def __call__(self, logits: Tensor) -> list[float]:
         """The AUROC where the shortcut is reversed, and where it is strong."""
-        # Probabilities round to one, and tie, long before log-odds do.
-        scores = logits - logits.flip(1) if logits.shape[1] == 2 else logits.log_softmax(1)
-        return weighted_aurocs(scores, self.y, self.weightings).reshape(-1, 2).min(0).tolist()
+        found = weighted_aurocs(_log_odds(logits), self.y, self.weightings)
+        return found.reshape(-1, 2).min(0).tolist()
 
     def worst(self, logits: Tensor) -> float:
-        return min(self(logits))
+        by_groups = [
+            _worst_groups_auroc(_log_odds(logits[known]), column) + _LUCK
+            for known, column in self.columns
+            if column.groups > 2
+        ]
+        return min(*self(logits), *by_groups)

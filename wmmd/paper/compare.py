@@ -101,7 +101,7 @@ class Trial:
     @property
     def key(self) -> str:
         methods = [*RIVALS, *_installed()]
-        return identity("comparison", 3, self.task, self.seed, methods, _digests(self.data))
+        return identity("comparison", 4, self.task, self.seed, methods, _digests(self.data))
 
     def run(self, checkpoint: Path) -> Result:
         records = []

@@ -158,7 +158,9 @@ def test_a_new_process_predicts_identically(patients, tmp_path, brief):
     assert (np.load(tmp_path / "p.npy") == model.predict_proba(patients)).all()
 
 
-@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_1.with_name("trees_format_2")])
+@pytest.mark.parametrize(
+    "folder", [FORMAT_1, *map(FORMAT_1.with_name, ["trees_format_2", "model_format_3"])]
+)
 def test_a_stored_model_of_a_table_still_opens(folder, tmp_path):
     expected = pd.read_csv(folder / "expected.csv")
     wmmd.load(folder).save(tmp_path)

@@ -86,7 +86,8 @@ def worst_cell(predicted: Tensor, labels: Labels) -> tuple[float, int, int, int]
 def _share_below(values: np.ndarray, others: np.ndarray, weights: np.ndarray) -> np.ndarray:
     order = others.argsort()
     below = np.r_[0, weights[order].cumsum()] / weights.sum()
-    return sum(below[others[order].searchsorted(values, side)] for side in ("left", "right")) / 2
+    others = others[order]
+    return (below[others.searchsorted(values)] + below[others.searchsorted(values, "right")]) / 2
 
 
 def _worst_group_effect(placed: np.ndarray, aux: np.ndarray, unit: np.ndarray) -> float:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import wmmd
-from wmmd._search import scoring
+from wmmd._search import targets
 
 ROLES = "--label", "y", "--aux", "site"
 
@@ -160,14 +160,14 @@ def test_a_patient_seen_at_both_sites_is_compared_with_themselves(rng):
 
 
 def test_the_search_and_the_report_of_a_fit_get_the_units(cli, patients, monkeypatch):
-    test, seen = scoring.overall_test, []
+    test, seen = targets.overall_test, []
 
     def spy(z, labels, *arguments):
         assert (pd.Series(labels.cell).groupby(labels.unit.numpy()).nunique() == 1).all()
         seen.append((len(labels), len(labels.unit.unique())))
         return test(z, labels, *arguments)
 
-    monkeypatch.setattr(scoring, "overall_test", spy)
+    monkeypatch.setattr(targets, "overall_test", spy)
     patients.loc[patients.index[:200].repeat(3)].to_csv("t.csv", index_label="patient")
     cli("fit", "t.csv", "--label", "diagnosis", "--aux", "site", "--unit", "patient", "--out", "m")
     assert set(seen) == {(480, 160)}

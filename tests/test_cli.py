@@ -99,7 +99,10 @@ def test_an_audit_with_an_empty_cell_is_no_pass(cli, patients):
     [
         (["--label", "diagnosys", "--aux", "site"], "did you mean 'diagnosis'"),
         (["--label", "diagnosis", "--aux", "reading", "--bins", "0"], "looks continuous"),
-        (["--label", "marker", "--aux", "site"], "over the limit of 1,000 cells"),
+        (
+            ["--label", "marker", "--aux", "site", "--task", "classification"],
+            "over the limit of 1,000 cells",
+        ),
         ([*ROLES, "--split", "ward"], "is not train, val or test"),
         ([*ROLES, "--method", "magic"], "method must be one of"),
         ([*ROLES, "--finetune"], "need --image"),

@@ -149,7 +149,7 @@ def test_case_is_merged_in_a_file_unless_kept(genes, cli, tmp_path):
     assert merged.categories == ["aa", "B"] and sorted(kept.categories) == ["AA", "Aa", "B", "aa"]
 
 
-@pytest.mark.parametrize("flag", ["--label", "--unit", "--split", "--image", "--text"])
+@pytest.mark.parametrize("flag", ["--unit", "--split", "--image", "--text"])
 def test_a_flag_for_one_column_refuses_a_second(flag, capsys):
     from wmmd.cli import main
 

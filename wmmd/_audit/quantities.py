@@ -135,7 +135,7 @@ def assess_groups(
 def error_table(scores: Tensor, labels: Labels) -> pd.DataFrame:
     """Each group's rows, range of labels and errors."""
     rows = pd.DataFrame({"y": labels.y, "error": scores - labels.y, "unit": labels.unit_or_row})
-    rows = rows.assign(size=rows["error"].abs(), group=labels.aux)
+    rows = rows.assign(size=rows["error"].abs(), group=labels.aux.numpy())
     table = rows.groupby("group").agg(
         rows=("y", "size"),
         label_low=("y", "min"),

@@ -59,7 +59,8 @@ def _by_class(found: Audit, draw: Callable[[Axes, pd.DataFrame], None], xlabel: 
     panels = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).ravel()
     for axes, label in zip(panels, labels, strict=False):
         part = cells[(cells["label"] == label) & cells["aux"].isin(groups)]
-        axes.set_title(_literal(f"{roles.label}: {label}", 80 // across), size=10)
+        if not isinstance(found, QuantityAudit):
+            axes.set_title(_literal(f"{roles.label}: {label}", 80 // across), size=10)
         draw(axes, part.assign(line=pd.Index(groups).get_indexer(part["aux"])))
         axes.set_yticks(range(len(groups)), [_literal(group) for group in groups])
         axes.set_ylim(len(groups) - 0.5, -0.5)

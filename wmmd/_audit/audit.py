@@ -228,14 +228,19 @@ def _is_sure_leak(found: Audit, looks: int) -> bool:
 # %% ../../nbs/5_app/10_audit.ipynb #c226e566
 def within_bins(
     clear: Audit,
-    in_bins: Callable[[Labels, list, str], Audit],
+    in_bins: Callable[..., Audit],
     labels: Labels,
     uncut: pd.DataFrame,
     looks: int,
 ) -> Audit:
-    """The `clear` audit, or its correction if finer bins show a leak."""
+    """The `clear` audit, or its correction if finer bins show a leak.
+
+    `in_bins` audits the same scores, given other labels, their groups and the options by name.
+    """
     for name, finer, groups in _finer_groups(uncut, labels):
-        if _is_sure_leak(found := in_bins(finer, groups, name), looks):
+        roles = replace(clear.details.roles, aux=name)
+        found = in_bins(finer, groups, tolerance=clear.details.tolerance, roles=roles, looks=looks)
+        if _is_sure_leak(found, looks):
             hidden = (
                 f"The bins in the table hide a leak, which shows with {name} in {len(groups)} bins."
             )
@@ -319,12 +324,7 @@ def audit_scores(
     if result.verdict != "clear" or uncut is None:
         return result
 
-    def in_bins(finer: Labels, groups: list, name: str) -> Audit:
-        options: dict[str, Any] = {
-            "tolerance": tolerance,
-            "roles": replace(roles, aux=name),
-            "looks": looks,
-        }
+    def in_bins(finer: Labels, groups: list, **options: Any) -> Audit:
         return audit_scores(
             *given, finer, usual_sides(finer), (text.classes, groups), seed, **options
         )

@@ -8,6 +8,7 @@ __all__ = ['assess_groups', 'error_table', 'QuantityAudit', 'audit_quantity']
 # %% ../../nbs/5_app/11_quantities.ipynb #a6d8a682
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -263,11 +264,4 @@ def audit_quantity(
     )
     if result.verdict != "clear" or uncut is None:
         return result
-
-    def in_bins(finer: Labels, bins: list, name: str) -> Audit:
-        named = replace(roles, aux=name)
-        return audit_quantity(
-            scores, finer, bins, seed, tolerance=tolerance, roles=named, looks=looks
-        )
-
-    return within_bins(result, in_bins, labels, uncut, looks)
+    return within_bins(result, partial(audit_quantity, scores, seed=seed), labels, uncut, looks)

@@ -324,11 +324,13 @@ def _with_aux_settled(
 
 
 def _fails_as_classes(request: Request, data: LabelledTable, part: np.ndarray) -> bool:
+    if not (data.may_be_quantity and len(data.classes) > MAX_LEVELS):
+        return False
     try:
         with warnings.catch_warnings(action="ignore"):
             _check_training(request, part, data)
     except ValueError:
-        return data.may_be_quantity and len(data.classes) > MAX_LEVELS
+        return True
     return False
 
 # %% ../../nbs/5_app/18_fit.ipynb #381983a4
@@ -514,7 +516,7 @@ def _planned(
 
     request, each = _read(request)
     part, notes = split(each)
-    if each[0].may_be_quantity and _fails_as_classes(request, each[0], part):
+    if _fails_as_classes(request, each[0], part):
         _, each = _read(replace(request, task="regression"))
         part, notes = split(each)
     named = [*request.labels, *request.aux, *filter(None, [request.split, request.group])]

@@ -392,7 +392,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         return tags
 
 # %% ../../nbs/5_app/01_classifier.ipynb #a1975209
-def has_several_labels(model: InvariantClassifier) -> bool:
+def has_several_labels(model: InvariantEstimator) -> bool:
     return isinstance(model._ensemble, EachLabel)
 
 
@@ -409,7 +409,7 @@ def _check_parts(model: InvariantEstimator, features: int) -> None:
     except (RuntimeError, ValueError) as error:
         raise DamagedFile(f"the model's parts don't fit each other: {error}") from error
     classes = len(getattr(model, "classes_", [None]))
-    each = 2 if isinstance(model._ensemble, EachLabel) else 1
+    each = 2 if has_several_labels(model) else 1
     if logits.shape != (1, each * classes):
         raise DamagedFile(
             f"the model scores {logits.shape[-1] // each} classes, and names {classes}"

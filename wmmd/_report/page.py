@@ -449,21 +449,17 @@ def _evidence(found: Audit, audits: Mapping[str, Audit]) -> Markup:
             for name, part in found.parts.items()
         }
         return Markup(_render(_OF_PARTS, parts=parts))
-    template, drawers = (
-        _EVIDENCE,
-        {
+    if isinstance(found, QuantityAudit):
+        template, has_rows = _OF_A_QUANTITY, True
+        drawers = {"errors": _error_chart, "predictions": prediction_chart}
+    else:
+        template = _EVIDENCE
+        has_rows = found.cells["rows"].any() and found.details.quantiles is not None
+        drawers = {
             "accuracy": _accuracy_chart,
             "scores": _scores_chart,
             "calibration": _calibration_chart,
-        },
-    )
-    has_rows = found.cells["rows"].any() and found.details.quantiles is not None
-    if isinstance(found, QuantityAudit):
-        template, drawers = (
-            _OF_A_QUANTITY,
-            {"errors": _error_chart, "predictions": prediction_chart},
-        )
-        has_rows = True
+        }
     drawers["shifts"] = overview_chart
     html = _render(
         template,

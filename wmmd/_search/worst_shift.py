@@ -146,8 +146,9 @@ class WorstShift:
             usual = usual_sides(column)[column.y, column.aux]
             pools = replace(column, aux=usual.long(), groups=2)
             self.too_few_rows |= bool(((pools.counts > 0) & (pools.counts < MIN_WORST_UNITS)).any())
+            even = shrunk_weights(pools)
             for shift in SHIFTS[0], SHIFTS[-1]:
-                weights = shrunk_weights(pools) * torch.where(usual, shift, 1 - shift)
+                weights = even * torch.where(usual, shift, 1 - shift)
                 self.weightings.append(
                     weights.new_zeros(len(labels)).masked_scatter(known, weights)
                 )

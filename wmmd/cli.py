@@ -12,6 +12,7 @@ import gc
 import io
 import logging
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -61,24 +62,37 @@ def _show(table: "pd.DataFrame") -> None:
     print(table.to_string(index=False, float_format="{:.3f}".format, na_rep="-"))
 
 
+_MAX_CELLS = 24  # lines: a screen
+
+
+def _answer(report: "Report") -> None:
+    for question, answer in report.answers.items():
+        print(question, " ".join(answer), end="\n\n")
+
+
 def _tell(report: "Report", out: Path) -> None:
-    from wmmd._report.page import readable_cells
-    from wmmd._report.report import compare_to_baselines
+    from wmmd._report.page import readable_cells, readable_performance
 
     found = report.subject
-    print(
-        f"{found.verdict.capitalize()}.",
-        found.summary,
-        *compare_to_baselines(report.audits),
-        end="\n\n",
-    )
+    print(f"{found.verdict.capitalize()}.", found.summary, end="\n\n")
     _show(report.overview())
     print(found.details.worst_group, end="\n\n")
-    _show(readable_cells(found))
+    if len(cells := readable_cells(found)) <= _MAX_CELLS:
+        _show(cells)
+    else:
+        leaks = found.cells["verdict"] == "leaks"
+        print(f"{leaks.sum()} of the {len(cells)} cells leak. The report has them all.")
+        if leaks.any():
+            _show(cells[leaks][:_MAX_CELLS])
+    if (performance := readable_performance(found)) is not None:
+        print()
+        _show(performance[:1].iloc[:, 1:])
     for measure, table in report.unseen_tables().items():
         print(f"\n{measure} where training never saw the group:")
         _show(table)
-    print("", *report.choice, f"Wrote {out / 'report.html'} and metrics.json", sep="\n")
+    print("", *report.choice, "", sep="\n")
+    _answer(report)
+    print(f"Wrote {out / 'report.html'} and metrics.json")
 
 # %% ../nbs/plumbing/04_cli.ipynb #554fcd49
 class _Parser(argparse.ArgumentParser):
@@ -178,7 +192,8 @@ def _demo(args: argparse.Namespace) -> None:
     )
     _show(report.overview())
     print('"At 0.1" is with the backgrounds reversed: they agree with the label one time in ten.')
-    print('The gap is how far the background moves the score; "leaks" means that it still shows.')
+    print("The gap is how far the background moves the score.", end="\n\n")
+    _answer(report)
     print(f"Wrote {plot}")
 
 # %% ../nbs/plumbing/04_cli.ipynb #f28f0fc8
@@ -225,6 +240,12 @@ def _add_inputs(parser: _Parser) -> None:
         action=_Once,
         metavar="COL",
         help="train/val/test or 0/1/2 (default: a stratified 60/20/20)",
+    )
+    parser.add_argument(
+        "--folds",
+        type=_positive,
+        metavar="K",
+        help="test every row once, in K folds, and then fit on all; best for a small study",
     )
     _add_shared(parser, "--unit")
     parser.add_argument(
@@ -291,6 +312,13 @@ def _add_training(parser: _Parser) -> None:
         metavar="SHARES",
         help="calibrate for these class shares: train, uniform, or such as ill=0.1,well=0.9",
     )
+    for measure in ("sensitivity", "specificity"):
+        parser.add_argument(
+            f"--{measure}",
+            type=float,
+            metavar="P",
+            help=f"set the threshold for this {measure} on held-out rows, such as 0.9",
+        )
     parser.add_argument(
         "--leave-one-out",
         action="store_true",
@@ -369,6 +397,7 @@ def _audit(args: argparse.Namespace) -> None:
             task=args.task,
             aux_mode=args.aux_mode,
         )
+        report = replace(report, settings={"seed": str(args.seed), "command": args.command_line})
         with exclusive(out):
             _check_free(args, *results)  # another run may have finished meanwhile
             write_report(report, out)
@@ -577,7 +606,7 @@ def _add_bench(commands: Any) -> None:
     parser = _command(commands, "bench", _bench, "measure speed, memory and error against peers")
     _add_shared(parser, "--device", "--overwrite", "--out", "--quiet")
     names = ["loss", "criterion", "test", "audit", "verdicts", "power", "table", "wide"]
-    names += ["quantities", "heart", "adult", "workers"]
+    names += ["quantities", "folds", "heart", "adult", "workers"]
     parser.add_argument("what", nargs="?", default="loss", choices=names)
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="with tables/, for heart and adult"
@@ -680,7 +709,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         try:
-            return _run(_parser().parse_args(argv))
+            words = list(sys.argv[1:] if argv is None else argv)
+            as_typed = argparse.Namespace(command_line=shlex.join(["wmmd", *words]))
+            return _run(_parser().parse_args(words, as_typed))
         finally:
             gc.set_threshold(*usual)
             print(end="", flush=True)

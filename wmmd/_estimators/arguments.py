@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_AUX', 'Part', 'row_count', 'split_parts', 'validation_cautions', 'TrainingLabels', 'training_labels',
            'usable_method', 'Problem', 'class_problem', 'quantity_labels', 'split_labels', 'about_label',
-           'labelled_notes', 'for_each_label', 'class_shares']
+           'labelled_notes', 'for_each_label', 'class_shares', 'says_yes', 'positive_class', 'operating_point']
 
 # %% ../../nbs/5_app/02_arguments.ipynb #78d30a56
 import warnings
@@ -24,11 +24,12 @@ from torch import Tensor
 
 from .._featurisers.mismatches import Mismatch, bulleted
 from .._files.frames import as_numpy, as_pandas, collected, take_rows
-from .._files.spellings import Lookup, label_column
+from .._files.spellings import Lookup, canonical, label_column
 from .._files.tables import folder_table
 from .._search.additive import with_aux_mode
 from .._search.contrasts import overlap_notes
 from .._search.methods import METHODS, Method
+from .._search.operating_point import OperatingPoint
 from wmmd.method.groups import (
     NamedLabels,
     label_table,
@@ -318,3 +319,38 @@ def class_shares(prior: Any, training: NamedLabels) -> Tensor:
             f" for {classes}, not {prior!r}"
         )
     return shares / shares.sum()
+
+# %% ../../nbs/5_app/02_arguments.ipynb #28f5e05d
+def says_yes(name: Any) -> bool:
+    return canonical(name) in ("1", "y", "yes", "positive")
+
+
+def positive_class(data: NamedLabels, asked: Any) -> tuple[int, list[str]]:
+    """The positive class, and a caution if it is a guess."""
+    classes = data.classes
+    if asked is not None:
+        if (place := Lookup(classes)(asked)) < 0:
+            raise ValueError(
+                f"positive must be one of {', '.join(map(str, classes[:12]))}, not {asked!r}"
+            )
+        return place, []
+    if any(is_yes := list(map(says_yes, classes))):
+        return is_yes.index(True), []
+    rarer = int(data.labels.y.bincount().argmin())
+    return rarer, [
+        f"The positive class is taken to be {classes[rarer]!r}, which is no more common than the"
+        " other. If that is wrong, name it with the option `positive`."
+    ]
+
+
+def operating_point(model: Any) -> OperatingPoint | None:
+    """The target that the model's `sensitivity` or `specificity` sets."""
+    targets = {name: getattr(model, name, None) for name in ("sensitivity", "specificity")}
+    given = [(name, target) for name, target in targets.items() if target is not None]
+    if len(given) > 1:
+        raise ValueError("one threshold can't meet two targets: give sensitivity or specificity")
+    for name, target in given:
+        if not (isinstance(target, float | np.floating) and 0 < target < 1):
+            raise ValueError(f"{name} must lie between 0 and 1, such as 0.9, not {target!r}")
+        return OperatingPoint(name, float(target))
+    return None

@@ -16,6 +16,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from .dicom import dicom_picture, is_dicom
+
 # %% ../../nbs/4_data/10_images.ipynb #4e7404cf
 Scale = tuple[float, float]  # the values that become black and white
 
@@ -147,7 +149,11 @@ def _opened(path: Path) -> Iterator[tuple[Image.Image, bytes]]:
     """The file, not yet decoded, and its bytes. Any error names it."""
     try:
         data = path.read_bytes()
-        with Image.open(io.BytesIO(data)) as file:
+        with (
+            dicom_picture(data, MAX_PIXELS)
+            if is_dicom(path)
+            else Image.open(io.BytesIO(data)) as file
+        ):
             _check_pixels(file)
             yield file, data
     except UnidentifiedImageError as error:

@@ -28,6 +28,7 @@ import pyarrow.csv
 import pyarrow.parquet
 from PIL import Image
 
+from .dicom import is_dicom
 from wmmd._files.formats import (
     decode_text,
     read_delimited,
@@ -219,7 +220,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
         pyarrow.csv.write_csv(safe, file.buffer, options)
 
 # %% ../../nbs/4_data/06_tables.ipynb #c79add78
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx"}
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "dicomdir"}
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -239,7 +240,7 @@ def _contents(root: Path) -> tuple[list[Path], bool]:
     """The files to use, relative to `root`, and whether they are texts."""
     files = [path.relative_to(root) for path in _walk(root)]
     readable = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    images = [path for path in files if path.suffix.lower() in readable]
+    images = [path for path in files if path.suffix.lower() in readable or is_dicom(root / path)]
     texts = [path for path in files if path.suffix.lower() == ".txt"]
     used = max(images, texts, key=len)
     if not used:
@@ -261,10 +262,13 @@ def _text_in(path: Path) -> str:
     return "\n".join(" ".join(line.split()) for line in lines)
 
 
-def folder_table(root: Path, labelled: bool) -> pd.DataFrame:
+def folder_table(root: Path, labelled: bool, needs_aux: bool = True) -> pd.DataFrame:
     """A row for each file. Unless it must be `labelled`, the tree may have any shape."""
     files, are_texts = _contents(root)
     columns = {"file": [path.as_posix() for path in files]}
+    if not (needs_aux or are_texts) and all(len(path.parts) == 2 for path in files):
+        columns["label"] = [path.parts[0] for path in files]
+        return pd.DataFrame(columns, range(1, len(files) + 1), dtype="string[pyarrow]")
     stray = [path for path in files if len(path.parts) < 3]
     if stray and labelled:
         raise ValueError(f"{root / stray[0]} is not in a folder of the form {root.name}/aux/label/")
@@ -280,7 +284,8 @@ def folder_table(root: Path, labelled: bool) -> pd.DataFrame:
 
 def read_table_or_folder(path: Path, wanted: Sequence[str], labelled: bool) -> pd.DataFrame:
     """The table in a file, or the listing of a folder."""
-    return folder_table(path, labelled) if path.is_dir() else read_table(path, wanted)
+    needs_aux = not labelled or "aux" in map(fold, wanted)
+    return folder_table(path, labelled, needs_aux) if path.is_dir() else read_table(path, wanted)
 
 # %% ../../nbs/4_data/06_tables.ipynb #edcf6376
 def paths(cells: pd.Series, table: Path) -> list[Path]:

@@ -286,4 +286,4 @@ def upgrade_pickle(state: dict[str, Any]) -> dict[str, Any]:
         state["_prior_shift"] = predictor.prior_shift
         if state["featuriser_"].kind == "image":
             vars(state["featuriser_"]).setdefault("legacy", True)
-    return state
+    return state | ({"threshold_": None} if "_ensemble" in state else {})

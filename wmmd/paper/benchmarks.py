@@ -279,12 +279,13 @@ def run_benchmark(name: str, folder: Path, *, data: Path | None = None) -> str:
     if name in timings:
         table = timings[name]()
     else:
-        from wmmd.paper.size_and_power import power_table, quantity_table, verdict_table
+        from wmmd.paper.size_and_power import fold_table, power_table, quantity_table, verdict_table
 
         simulations = {
             "verdicts": verdict_table,
             "power": power_table,
             "quantities": quantity_table,
+            "folds": fold_table,
         }
         table = simulations[name]()  # type: ignore[operator]
     about = {

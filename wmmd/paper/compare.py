@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,12 @@ from ..method.weights import Rows, join_rows
 from .claims import half_width
 from .experiment import gather
 from .regression_tasks import REGRESSION_FILES, REGRESSORS, regression_records
-from .rivals import GENERAL_RIVALS, TABLE_RIVALS, ablations
+from .rivals import GENERAL_RIVALS, SITE_RIVALS, TABLE_RIVALS, ablations
 from .tasks import TASK_FILES, Splits, TaskSource, task_problems, task_source
 
 # %% ../../nbs/6_paper/09_compare.ipynb #4ac29d32
 RIVALS = ("auto", "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T")
-_NOT_ABLATED = "birds", "digits-3x3"  # to save time, one generated task stands for all three
+_NOT_ABLATED = "birds", "digits-3x3", "skin"  # to save time
 
 
 def _entries(
@@ -40,16 +41,18 @@ def _entries(
 ) -> Iterator[tuple[dict[str, Any], Tensor]]:
     """What each method is and what it chose, and its scores for the test rows."""
     training, held, test = splits
+    units = None if held.unit is None else torch.cat([training.unit_or_row, held.unit])
     needed = not task.endswith("no shortcut")
     for method in RIVALS if needed else ("auto", "plain"):
         model = InvariantClassifier(method, seed)
-        model.fit(training.x, training.y, training.aux, (held.x, held.y, held.aux))
+        model.fit(training.x, training.y, training.aux, (held.x, held.y, held.aux), units)
         (winner,) = model.candidates_[model.candidates_["chosen"]].to_dict("records")
         chosen = {key: winner[key] for key in ("model", "hidden", "offsets", "alpha")}
         yield {"method": method, **chosen}, torch.from_numpy(model.predict_proba(test.x))
     if needed:
         rows = join_rows(training, held)
-        for method, rival in (GENERAL_RIVALS | (TABLE_RIVALS if is_table else {})).items():
+        rivals = GENERAL_RIVALS | (TABLE_RIVALS if is_table else {})
+        for method, rival in (rivals | (SITE_RIVALS if rows.groups > 2 else {})).items():
             if method in installed:
                 yield {"method": method}, torch.from_numpy(rival(rows, test.x, seed))
         if task not in _NOT_ABLATED:
@@ -57,18 +60,28 @@ def _entries(
                 yield {"method": method}, logits.softmax(1)
 
 # %% ../../nbs/6_paper/09_compare.ipynb #a5db1020
+def _by_pairs(scores: Tensor, test: Rows) -> dict[str, float]:
+    pairs = torch.empty(test.groups, test.groups)
+    for positives, negatives in product(range(test.groups), repeat=2):
+        kept = test.aux == torch.where(test.y == 1, positives, negatives)
+        pairs[positives, negatives] = auroc(scores[kept], test.y[kept])
+    return {"worst_pair": float(pairs.min()), "auroc_within": float(pairs.diagonal().mean())}
+
+
 def _figures(scores: Tensor, test: Rows) -> dict[str, float]:
     """Test rows from one site have no shift curve."""
     figures = {"auroc": auroc(scores, test.y)}
     if len(test.aux.unique()) == 1:
         test = Rows(test.x, test.y, 0 * test.aux, test.classes, groups=1)
+    elif test.groups > test.classes:
+        figures |= _by_pairs(scores, test)
     else:
         curve = shift_curve(scores, test, torch.arange(test.classes))
         figures |= {"worst_shift": curve.min(), **{f"auroc_{s}": v for s, v in curve.items()}}
     return figures | {"worst_group": worst_group_accuracy(scores.argmax(1), test)}
 
 # %% ../../nbs/6_paper/09_compare.ipynb #1844be4b
-_CLASSIFIERS = (*GENERAL_RIVALS, *TABLE_RIVALS)
+_CLASSIFIERS = (*GENERAL_RIVALS, *TABLE_RIVALS, *SITE_RIVALS)
 
 
 def _installed(rivals: Iterable[str] = _CLASSIFIERS) -> list[str]:
@@ -101,7 +114,7 @@ class Trial:
     @property
     def key(self) -> str:
         methods = [*RIVALS, *_installed()]
-        return identity("comparison", 4, self.task, self.seed, methods, _digests(self.data))
+        return identity("comparison", 5, self.task, self.seed, methods, _digests(self.data))
 
     def run(self, checkpoint: Path) -> Result:
         records = []
@@ -196,6 +209,7 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
     def interval(values: pd.Series) -> str:
         return "-" if values.isna().all() else f"{values.mean():.3f} ± {half_width(values):.3f}"
 
-    shown = "worst_shift", "worst_group", "auroc_0.5", "auroc", "mean_absolute_error", "leak"
+    shown = ["worst_shift", "worst_pair", "worst_group", "auroc_0.5", "auroc_within", "auroc"]
+    shown += ["mean_absolute_error", "leak"]
     measures = [column for column in shown if column in table]
     return table.groupby(["task", "method"], sort=False)[measures].agg(interval)

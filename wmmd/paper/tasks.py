@@ -22,6 +22,7 @@ from .._featurisers.tabular import TableFeaturiser
 from .._report.sections import leave_one_group_out
 from ..data.composites import TEST, TRAIN, VALIDATION, Recipe, Simulation
 from ..data.sources import digit_sources
+from ..method.groups import prepare_labels
 from ..method.weights import Labels, Rows, encode_labels, seeded, stratified_folds
 from .experiment import Material, Stage, gather
 from .protocol import PROFILES
@@ -32,6 +33,7 @@ TaskSource: TypeAlias = Splits | Rows | pd.DataFrame | Material | None
 TASK_FILES = {
     "waterbirds-resnet50": "waterbirds",
     "waterbirds-dinov2": "waterbirds-dinov2.npy",
+    "skin": "skin-dinov2.npy",
     "birds": "cub",
     "digits": None,
     "digits-3x3": None,
@@ -60,6 +62,10 @@ def task_source(task: str, folder: Path, progress: bool) -> TaskSource:
         return gather(folder / "cub", folder / "scenes", progress=progress)
     if task.startswith("waterbirds"):
         return _waterbirds(folder, task, progress)
+    if task == "skin":
+        table = pd.read_csv(folder / "skin" / "metadata.csv")
+        labels = prepare_labels(table["label"], table["source"], table["lesion_id"]).labels
+        return labels.with_inputs(torch.from_numpy(np.load(folder / needs)).float())
     table = pd.read_csv(folder / needs)
     if task == "reviews":
         two_sites = sorted(table["site"].unique())[:2]
@@ -120,7 +126,7 @@ _VALIDATION_FOLDS = 4  # of the rest, as in the paper's authors' code
 
 
 def _with_validation(training: Rows, test: Rows, generator: torch.Generator) -> Splits:
-    held = stratified_folds(training.cell, _VALIDATION_FOLDS, generator) == 0
+    held = stratified_folds(training.cell, _VALIDATION_FOLDS, generator, training.unit) == 0
     return training[~held], training[held], test
 
 
@@ -162,13 +168,20 @@ def _table_problems(task: str, table: pd.DataFrame, generator: torch.Generator) 
     for name, part in ((task, labels), (f"{task}, no shortcut", shuffled)):
         yield name, _with_validation(*_tabulated(table, part, ~tested, tested), generator)
 
+# %% ../../nbs/6_paper/07_tasks.ipynb #f5eac68b
+def _folded_problems(task: str, rows: Rows, generator: torch.Generator) -> _Problems:
+    fold = stratified_folds(rows.cell, _TEST_FOLDS, generator, rows.unit)
+    for k in range(_TEST_FOLDS):
+        yield task, _with_validation(rows[fold != k], rows[fold == k], generator)
+
 # %% ../../nbs/6_paper/07_tasks.ipynb #02bd60f2
 def task_problems(task: str, source: TaskSource, seed: int) -> _Problems:
     """Each of the task's splits, with the name that it is reported under."""
     if isinstance(source, tuple):
         yield task, source
     elif isinstance(source, Rows):
-        yield from _subsampled_problems(task, source, seeded(seed))
+        problems = _folded_problems if task == "skin" else _subsampled_problems
+        yield from problems(task, source, seeded(seed))
     elif isinstance(source, pd.DataFrame):
         yield from _table_problems(task, source, seeded(seed))
     else:

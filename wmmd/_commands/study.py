@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy import stats
 from torch import Tensor
 
 from .._audit.audit import Audit, audit_scores
 from .._audit.effects import normal_scores
 from .._audit.quantities import audit_quantity
 from .._audit.several import Subject, audit_subjects, each_column, parts_of
-from .._audit.share import cell_contrasts, variance_share
+from .._audit.share import Interval, cell_contrasts, variance_share
 from .._audit.verdict import Roles, list_names
 from wmmd._commands.roles import (
     LabelledTable,
@@ -54,6 +55,7 @@ from .._search.methods import method_named
 from .._search.worst_shift import usual_sides
 from ..data.composites import TEST, TRAIN, VALIDATION
 from ..method.groups import NamedLabels
+from ..method.selection import LEVEL
 from ..method.weights import Labels, seeded, stratified_folds
 
 # %% ../../nbs/5_app/23_study.ipynb #1f26e60e
@@ -252,35 +254,29 @@ def _subject(data: LabelledTable, tested: Tested, plan: Plan, seed: Any) -> Subj
     return Subject(test, data.roles, scores, audit)
 
 # %% ../../nbs/5_app/23_study.ipynb #45d4fced
-def _pooling_notes(found: Audit, plan: Plan) -> list[str]:
+def _share_in_a_fold(found: Audit, plan: Plan) -> Interval:
+    """The share that aux explains of one model's scores: its mean over the folds."""
+    if not plan.is_folded or found.parts or (rows := found.details.rows) is None:
+        return Interval()
+    sizes = torch.tensor([int((split == TEST).sum()) for split in plan.splits])
+    fold, shares = torch.repeat_interleave(sizes), pd.Series(np.nan, range(len(sizes)))
+    for k in shares.index:
+        kept = (fold == k) & (rows.labels.aux >= 0)
+        if len(labels := rows.labels[kept]) > 1:
+            z = rows.scores[kept]
+            z = z if labels.y.is_floating_point() else normal_scores(z, labels.y)
+            shares[k] = variance_share(z.numpy(), cell_contrasts(labels), labels.unit).estimate
+    margin = stats.t.isf(LEVEL / 2, shares.count() - 1) * shares.sem()
+    return Interval(*np.clip(shares.mean() + np.array([0, -margin, margin]), 0, 1).tolist())
+
+
+def _how_tested(plan: Plan) -> str:
     if not plan.is_folded:
-        return ["The scores are those of the test rows, on which nothing was trained or chosen."]
-    roles, rows = found.details.roles, found.details.rows
-    notes = [
+        return "The scores are those of the test rows, on which nothing was trained or chosen."
+    return (
         f"Every row was tested once, in {len(plan.splits)} folds, by a model that never saw it or its"
         " unit. The final model was then fitted on all rows."
-    ]
-    if found.parts or rows is None:
-        return notes
-    fold = torch.cat(
-        [torch.full([int((split == TEST).sum())], k) for k, split in enumerate(plan.splits)]
     )
-    shares = []
-    for k in range(len(plan.splits)):
-        if len(labels := rows.labels[kept := (fold == k) & (rows.labels.aux >= 0)]) > 1:
-            z = (
-                rows.scores[kept]
-                if labels.y.is_floating_point()
-                else normal_scores(rows.scores[kept], labels.y)
-            )
-            shares.append(variance_share(z.numpy(), cell_contrasts(labels), labels.unit).estimate)
-    if not np.isnan(mean := pd.Series(shares, dtype=float).mean()):
-        notes.append(
-            f"Within one fold's model, {roles.aux} explains {max(0, mean):.1%} of the scores' variance on"
-            f" average, against {max(0, found.details.share.estimate):.1%} in the pool, where the folds' own"
-            " small leaks cancel. Expect the first figure of the final model."
-        )
-    return notes
 
 # %% ../../nbs/5_app/23_study.ipynb #f3442d1f
 def _threshold(model: Any, each: Sequence[LabelledTable]) -> dict[str, str]:
@@ -339,7 +335,7 @@ def _about(model: Any, inputs: Inputs, each: Sequence[LabelledTable], plan: Plan
             f"{p:.0%} for {c}" for c, p in zip(model.classes_, model.class_prior_, strict=True)
         )
         about["notes"].append(
-            f"Its probabilities are calibrated for class shares of {', '.join(shares)}."
+            f"The final model's probabilities are calibrated for class shares of {', '.join(shares)}."
         )
     frame = as_pandas(inputs.features)
     if model.encoder is None and isinstance(frame, pd.DataFrame) and frame.columns.is_unique:
@@ -380,7 +376,7 @@ def run_study(model: Any, inputs: Inputs, each: Sequence[LabelledTable], plan: P
     notes = [
         *inputs.notes,
         *notes,
-        *_pooling_notes(audits[model.method], plan),
+        _how_tested(plan),
         *about.pop("notes"),
     ]
     aux = (
@@ -389,4 +385,7 @@ def run_study(model: Any, inputs: Inputs, each: Sequence[LabelledTable], plan: P
         else each[0].roles.aux.replace(" × ", " + ")
     )
     title = f"Predicting {list_names([data.roles.label for data in each])} without {aux}"
-    return Report(title, audits, notes, untested=len(plan.final) - len(plan.test), **about)
+    about["untested"] = len(plan.final) - len(plan.test)
+    return Report(
+        title, audits, notes, in_a_fold=_share_in_a_fold(audits[model.method], plan), **about
+    )

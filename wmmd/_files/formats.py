@@ -69,6 +69,10 @@ def _header_row(rows: Sequence[Sequence[str]], wanted: set[str]) -> tuple[int, b
     for number, row in enumerate(rows):
         if 0 < len(wanted) <= len(row) and wanted <= set(map(fold, row)):
             return number, True
+    # Some names may be misspelt, or be DICOM fields. A title is not likely to hold two of them.
+    held = [len(wanted.intersection(map(fold, row))) for row in rows] if len(wanted) > 2 else [0]
+    if max(held) > 1:
+        return held.index(max(held)), False
     filled = [sum(bool(entry.strip()) for entry in row) for row in rows]
     usual, _ = _commonest(filled)
     return next(k for k, count in enumerate(filled) if count >= usual * _FULL_ENOUGH), False

@@ -13,6 +13,7 @@ import pandas as pd
 
 from .._audit.audit import Audit
 from .._audit.quantities import QuantityAudit, leading_group
+from .._audit.share import Interval
 from wmmd._audit.verdict import (
     describe_share,
     describe_small_groups,
@@ -99,6 +100,18 @@ class Circumstances:
     untested: int = 0  # rows that served only for training
     suspects: Sequence[str] = ()  # columns that give the aux away, and that the model relies on
     is_held_back: bool = False  # by another method than the default, or a strength below 1
+    in_a_fold: Interval = Interval()  # the share that aux explains within one fold
+
+
+def _pooling_caution(found: Audit, known: Circumstances) -> list[str]:
+    """A sentence, if one model surely leaks more than the folds do together."""
+    share, low, high = known.in_a_fold
+    if not low > max(0, found.details.share.estimate):
+        return []
+    return [
+        f"But that pools the folds' models, whose own leaks cancel. Within one model,"
+        f" {found.details.roles.aux} explains {share:.1%} ({low:.1%} to {high:.1%}): expect that of the final one."
+    ]
 
 # %% ../../nbs/5_app/18_answers.ipynb #7589f725
 def _after_a_shortcut(found: Audit, known: Circumstances) -> list[str]:
@@ -145,14 +158,16 @@ def _after_separation(found: Audit) -> list[str]:
     ]
 
 # %% ../../nbs/5_app/18_answers.ipynb #a34ed950
-def _after_unclear(found: Audit) -> list[str]:
+def _after_unclear(found: Audit, known: Circumstances) -> list[str]:
     roles, cells, tolerance = found.details.roles, found.cells, found.details.tolerance
     if found.test is None:
         return [f"Test it on {roles.units} among whom one {roles.label} occurs in several groups."]
     if has_many_small_groups(cells):
         bound = tolerance**2 / (1 + tolerance**2)
         step = f"More {roles.units} in the groups that you have would narrow it: the tolerance allows {bound:.1%}."
-        if found.details.share.high < bound:
+        if _pooling_caution(found, known):
+            step = f"Give the figure for one model too. More {roles.units} in each group would shrink it."
+        elif found.details.share.high < bound:
             step = (
                 f"It is under the {bound:.1%} that the tolerance allows for a typical {roles.aux}."
             )
@@ -186,7 +201,7 @@ def _next_steps(found: Audit, known: Circumstances, leaders: Sequence[str]) -> l
             else _after_a_shortcut(found, known)
         )
     steps += (
-        _after_unclear(found)
+        _after_unclear(found, known)
         if found.verdict == "unclear"
         else ["Use it, and audit it again on later rows."]
     )
@@ -244,7 +259,12 @@ def answers(
         ]
         found = found.parts[part]
     every = {
-        question: [*preface, *_leaning(found), *comparison.removal],
+        question: [
+            *preface,
+            *_leaning(found),
+            *comparison.removal,
+            *_pooling_caution(found, known),
+        ],
         "What did removing it cost?": [*comparison.cost, *comparison.leads.values()],
         "What next?": _next_steps(found, known, list(comparison.leads)),
     }

@@ -115,17 +115,18 @@ def describe_cost(plain: Audit, ours: Audit, point: OperatingPoint | None) -> li
         return [f"From a plain model to this one, the mean absolute error {error}."]
     if np.isnan(ours.auroc):
         return []
-    sentences = [f"From a plain model to this one, AUROC {Change(_auroc, plain, ours).told()}."]
-    if ours.curve.notna().all():
-        roles, change = ours.details.roles, Change(partial(_auroc, shift=SHIFTS[0]), plain, ours)
-        sentences.append(
-            f"With the link between {roles.label} and {roles.aux} reversed, it {change.told()}."
-        )
+    change = Change(_auroc, plain, ours)
+    sentences = [f"From a plain model to this one, on the rows as they are, AUROC {change.told()}."]
     if point:
         held, paid = _at_target(plain, ours, point)
         sentences.append(
             f"With both set for a {point.measure} of {point.target:.0%} (they reach {held.before:.0%} and"
             f" {held.after:.0%}), {_OTHER[point.measure]} {paid.told('.1%')}."
+        )
+    if ours.curve.notna().all():
+        roles, change = ours.details.roles, Change(partial(_auroc, shift=SHIFTS[0]), plain, ours)
+        sentences.append(
+            f"With the link between {roles.label} and {roles.aux} reversed, AUROC {change.told()}."
         )
     return sentences
 

@@ -21,6 +21,7 @@ from PIL import Image
 
 from .._audit.audit import Audit
 from .._audit.quantities import QuantityAudit
+from .._audit.share import Interval
 from .answers import Circumstances, Comparison, answers, by_part, worst_part
 from .page import curve_chart, render_page, render_report_card, tradeoff_chart
 from .sections import side_by_side
@@ -72,6 +73,7 @@ class Report:
     reliance: pd.DataFrame | None = None  # of the model, on each column
     point: OperatingPoint | None = None  # that every model was set for
     untested: int = 0  # rows that served only for training
+    in_a_fold: Interval = Interval()  # the share that aux explains within one fold
     settings: dict[str, str] = field(default_factory=dict)  # that would make it again
 
     @property
@@ -94,6 +96,7 @@ class Report:
         known = Circumstances(
             is_fit=len(self.audits) > 1 or self.candidates is not None,
             untested=self.untested,
+            in_a_fold=self.in_a_fold,
             suspects=_suspects(self.carriers, self.reliance),
             is_held_back=self.candidates is not None
             and (self.tradeoff is None or self.strength < 1),
@@ -203,6 +206,7 @@ def _metrics(report: Report) -> dict:
         "summary": report.subject.summary,
         "kind": report.subject.kind,
         "answers": report.answers,
+        "variance_share_in_a_fold": report.in_a_fold._asdict(),
         "comparison": report.comparison,
         "reliance": records(report.reliance),
         "settings": _settings(report),

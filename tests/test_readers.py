@@ -180,7 +180,7 @@ def test_a_folder_of_texts_however_they_were_saved(tmp_path, saved):
     (tmp_path / "north/ill").mkdir(parents=True)
     for name in ("1.txt", "2.TXT", "scan.dcm", "Thumbs.db"):
         (tmp_path / "north/ill" / name).write_bytes(saved)
-    with pytest.warns(UserWarning, match="1 of the 3 files .* not texts.*scan.dcm"):
+    with pytest.warns(UserWarning, match="1 of the 3 files .* not texts.*scan.nii"):
         assert folder_table(tmp_path, True)["text"].tolist() == ["Café\nfever"] * 2
 
 
@@ -189,7 +189,7 @@ def test_a_folder_of_texts_however_they_were_saved(tmp_path, saved):
     [
         ({"train/ill/1.txt": "a", "test/ill/1.txt": "b"}, "name splits"),
         ({"north/ill/1.txt": " "}, "1.txt is empty"),
-        ({"north/ill/1.dcm": ""}, "holds no images"),
+        ({"north/ill/1.nii": ""}, "holds no images"),
     ],
 )
 def test_folders_that_are_refused(tmp_path, files, message):

@@ -1080,6 +1080,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'wmmd._report.answers._next_steps': ('5_app/answers.html#_next_steps', 'wmmd/_report/answers.py'),
                                       'wmmd._report.answers._pooling_caution': ( '5_app/answers.html#_pooling_caution',
                                                                                  'wmmd/_report/answers.py'),
+                                      'wmmd._report.answers._rarest_exception': ( '5_app/answers.html#_rarest_exception',
+                                                                                  'wmmd/_report/answers.py'),
                                       'wmmd._report.answers._where_most': ('5_app/answers.html#_where_most', 'wmmd/_report/answers.py'),
                                       'wmmd._report.answers._who': ('5_app/answers.html#_who', 'wmmd/_report/answers.py'),
                                       'wmmd._report.answers.answers': ('5_app/answers.html#answers', 'wmmd/_report/answers.py'),

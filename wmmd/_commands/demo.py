@@ -28,7 +28,7 @@ from ..method.weights import Rows, join_rows, seeded
 AGREEMENT = 0.95  # as in Waterbirds
 _CLASSES = ["0-4", "5-9"]
 _GROUPS = ["temple", "flower"]
-_ROLES = Roles("digit", "background", "pictures")
+_ROLES = Roles("label", "background", "digits")
 _SCHEDULE = replace(
     SCHEDULE, epochs=20, learning_rate=5e-3
 )  # for a network that starts from nothing
@@ -69,10 +69,11 @@ def _fine_tuned(
 
 # %% ../../nbs/5_app/27_demo.ipynb #7439b62b
 def demo(seed: int = 0, progress: bool = False) -> Report:
-    """Train both models, and audit them on test digits whose backgrounds say nothing."""
+    """Train both models, and audit them on test digits that are shown on both backgrounds."""
     training = Rows(*digits("train", AGREEMENT, seed))
     held_out = Rows(*digits("validation", AGREEMENT, seed))
-    test = Rows(*digits("test", 0.5, seed))
+    test = join_rows(*(Rows(*digits("test", agreement, seed)) for agreement in (0, 1)))
+    test = replace(test, unit=torch.arange(len(test) // 2).repeat(2))  # each digit, on both photos
     audits = {}
     for name, method in (("plain", METHODS["plain"]), ("wmmd", METHODS["auto"])):
         result = _fine_tuned(method, training, held_out, seed, progress)

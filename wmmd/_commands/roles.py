@@ -113,7 +113,7 @@ def with_headers(
 ) -> pd.DataFrame:
     """The table, with the fields that it lacks. The values of those in `shown` will be printed."""
     files = paths(table[find_column(table, image)], path)
-    if not any(file.is_file() and is_dicom(file) for file in files):
+    if not any(map(is_dicom, files)):
         return table
     lacking = [
         name

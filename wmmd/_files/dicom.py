@@ -22,6 +22,8 @@ from .spellings import fold
 
 # %% ../../nbs/4_data/11_dicom.ipynb #99af1dfc
 def is_dicom(path: Path) -> bool:
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
         return file.read(132)[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom")
 

@@ -40,7 +40,9 @@ def _who(cell: pd.Series, found: Audit) -> str:
 def _where_most(found: Audit) -> list[str]:
     if (cell := _leaking_cell(found)) is None:
         return []
-    if isinstance(found, QuantityAudit):
+    if cell["shape_differs"]:
+        effect = "whose scores are spread differently from the others'"
+    elif isinstance(found, QuantityAudit):
         effect = f"whose predictions are off by {cell['offset']:+.3g} from others of their {found.details.roles.label}"
     else:
         rest = found.cells[found.cells["label"] == cell["label"]].drop(cell.name)
@@ -83,7 +85,7 @@ def _leaning(found: Audit) -> list[str]:
             f"{opening} It tells the classes apart better where {roles.aux} = {ease.index[-1]} (AUROC"
             f" {ease.iloc[-1]:.3f}) than where it is {ease.index[0]} ({ease.iloc[0]:.3f})."
         ]
-    opening = f"Yes. At the same {roles.label}, it scores one {roles.aux} higher than another."
+    opening = f"Yes, as a shortcut: whatever the {roles.label}, it scores one {roles.aux} higher than another."
     if found.kind != "shortcut":
         opening = (
             f"Perhaps. Its scores depend on {roles.aux}, but it is not sure whether as a shortcut, or"
@@ -104,16 +106,25 @@ class Circumstances:
 
 
 def _pooling_caution(found: Audit, known: Circumstances) -> list[str]:
-    """A sentence, if one model surely leaks more than the folds do together."""
+    """A sentence, if one model leaks more than the folds do together, beyond either interval."""
     share, low, high = known.in_a_fold
-    if not low > max(0, found.details.share.estimate):
+    if not (low > max(0, found.details.share.estimate) or share > found.details.share.high):
         return []
     return [
         f"But that pools the folds' models, whose own leaks cancel. Within one model,"
         f" {found.details.roles.aux} explains {share:.1%} ({low:.1%} to {high:.1%}): expect that of the final one."
     ]
 
-# %% ../../nbs/5_app/18_answers.ipynb #7589f725
+# %% ../../nbs/5_app/18_answers.ipynb #b94b0eec
+def _rarest_exception(found: Audit) -> pd.Series:
+    """The smallest cell that goes against the shortcut, in a group that leaks if there is one."""
+    cells, rows = found.cells, found.details.rows
+    is_usual = False if rows is None or rows.sides is None else rows.sides.flatten().numpy()
+    is_sound = ~cells["aux"].isin(cells["aux"][cells["verdict"] == "leaks"])
+    ranked = cells.assign(usual=is_usual, sound=is_sound).sort_values(["sound", "usual", "units"])
+    return ranked.iloc[0]
+
+
 def _after_a_shortcut(found: Audit, known: Circumstances) -> list[str]:
     roles = found.details.roles
     if not known.is_fit:
@@ -135,18 +146,13 @@ def _after_a_shortcut(found: Audit, known: Circumstances) -> list[str]:
             f"Look at some {_who(cell, found)} beside others of their {roles.label}, for what sets them"
             f" apart. Until it is mended, report the figures for each {roles.aux}."
         )
-    leaking = found.cells[found.cells["verdict"] == "leaks"]
-    in_groups = (
-        found.cells[found.cells["aux"].isin(leaking["aux"])] if len(leaking) else found.cells
-    )
-    rarest = in_groups.loc[in_groups["units"].idxmin()]
+    rarest = _rarest_exception(found)
     return [
         *steps,
-        f"Collect more {_who(rarest, found)}, of which {rarest['units']:,} were tested. A shortcut is"
-        " measured and removed by way of such rare cases.",
+        f"Train on more {_who(rarest, found)}. A shortcut is measured and removed by way of such exceptions.",
     ]
 
-
+# %% ../../nbs/5_app/18_answers.ipynb #9d5d5b4d
 def _after_separation(found: Audit) -> list[str]:
     roles, ease = found.details.roles, _by_ease(found)
     hardest = (

@@ -65,7 +65,7 @@ def _by_pairs(scores: Tensor, test: Rows) -> dict[str, float]:
     for positives, negatives in product(range(test.groups), repeat=2):
         kept = test.aux == torch.where(test.y == 1, positives, negatives)
         pairs[positives, negatives] = auroc(scores[kept], test.y[kept])
-    return {"worst_pair": float(pairs.min()), "auroc_within": float(pairs.diagonal().mean())}
+    return {"worst_pair": float(pairs.min()), "within_auroc": float(pairs.diagonal().mean())}
 
 
 def _figures(scores: Tensor, test: Rows) -> dict[str, float]:
@@ -161,7 +161,7 @@ def _by_trial(results: Sequence[Result]) -> pd.DataFrame:
         )
     splits = pd.DataFrame([record for result in results for record in result.records])
     trials = splits.groupby(["task", "method", "seed"], sort=False)
-    measures = list(splits.filter(regex="^auroc|^worst|^leak|error$"))
+    measures = list(splits.filter(regex="auroc|^worst|^leak|error$"))
     return trials.first().assign(**trials[measures].mean()).reset_index()
 
 # %% ../../nbs/6_paper/09_compare.ipynb #77f34319
@@ -209,7 +209,7 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
     def interval(values: pd.Series) -> str:
         return "-" if values.isna().all() else f"{values.mean():.3f} ± {half_width(values):.3f}"
 
-    shown = ["worst_shift", "worst_pair", "worst_group", "auroc_0.5", "auroc_within", "auroc"]
+    shown = ["worst_shift", "worst_pair", "worst_group", "auroc_0.5", "within_auroc", "auroc"]
     shown += ["mean_absolute_error", "leak"]
     measures = [column for column in shown if column in table]
     return table.groupby(["task", "method"], sort=False)[measures].agg(interval)

@@ -230,7 +230,7 @@ _POOLED_DESIGNS = [  # the model, sites, and visits
     *product(["logistic"], (2, 5, 30), (1, 4)),
     ("trees", 2, 1),
     ("trees", 5, 4),
-    ("ours", 5, 1),
+    *product(["ours"], (5, 2, 10), (1,)),
 ]
 
 

@@ -178,7 +178,7 @@ def test_cut_and_oversized_images_are_named(tmp_path, monkeypatch):
 )
 def test_a_folder_of_texts_however_they_were_saved(tmp_path, saved):
     (tmp_path / "north/ill").mkdir(parents=True)
-    for name in ("1.txt", "2.TXT", "scan.dcm", "Thumbs.db"):
+    for name in ("1.txt", "2.TXT", "scan.nii", "Thumbs.db"):
         (tmp_path / "north/ill" / name).write_bytes(saved)
     with pytest.warns(UserWarning, match="1 of the 3 files .* not texts.*scan.nii"):
         assert folder_table(tmp_path, True)["text"].tolist() == ["Café\nfever"] * 2

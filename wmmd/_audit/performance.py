@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .effects import accuracy_intervals, wilson
 from .share import Interval
-from .._search.worst_shift import share_below
+from .._search.worst_shift import placements
 from ..method.selection import LEVEL
 from ..method.weights import Labels
 
@@ -62,9 +62,8 @@ def auroc_estimate(
         return Estimate(np.nan, np.full(len(y), np.nan))
     values, influences = [], []
     for k in [1] if scores.shape[1] == 2 else present:
-        score, own, placed = scores[:, k], y == k, np.empty(len(y))
-        placed[own] = share_below(score[own], score[~own], weights[~own])
-        placed[~own] = 1 - share_below(score[~own], score[own], weights[own])
+        own = y == k
+        placed = placements(scores[:, k], own, weights)
         share = weights / np.where(own, weights[own].sum(), weights[~own].sum())
         centre = pd.Series(placed).groupby(y if strata is None else strata).transform("mean")
         values.append(share[own] @ placed[own])

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['TOLERANCE', 'KINDS', 'cell_findings', 'Findings', 'assess_cells', 'Roles', 'list_names', 'headline_cell',
-           'short_cells', 'has_many_small_groups', 'describe_share', 'describe_small_groups', 'summarise_findings']
+           'accuracy_elsewhere', 'short_cells', 'has_many_small_groups', 'describe_share', 'describe_small_groups',
+           'summarise_findings']
 
 # %% ../../nbs/5_app/11_verdict.ipynb #78d30a56
 import re
@@ -215,7 +216,7 @@ def _describe(cell: pd.Series, cells: pd.DataFrame, roles: Roles) -> str:
     if cell["errors_differ"]:
         return (
             f"{who} are classed wrongly {1 - cell['accuracy']:.2%} of the time, against"
-            f" {1 - _elsewhere(cell, cells):.2%} of those with {others}."
+            f" {1 - accuracy_elsewhere(cell, cells):.2%} of those with {others}."
         )
     if cell["shape_differs"]:
         return (
@@ -231,7 +232,7 @@ def _describe(cell: pd.Series, cells: pd.DataFrame, roles: Roles) -> str:
     )
 
 
-def _elsewhere(cell: pd.Series, cells: pd.DataFrame) -> float:
+def accuracy_elsewhere(cell: pd.Series, cells: pd.DataFrame) -> float:
     """The accuracy in the rest of the cell's class."""
     rest = cells[cells["label"] == cell["label"]].drop(cell.name)
     return (rest["accuracy"] * rest["rows"]).sum() / rest["rows"].sum()
@@ -240,7 +241,7 @@ def _elsewhere(cell: pd.Series, cells: pd.DataFrame) -> float:
 def _in_practice(cell: pd.Series, cells: pd.DataFrame) -> str:
     if cell["errors_differ"]:
         return f"The mean score hides this: its shift is {cell['shift']:+.2f} standard deviations."
-    elsewhere = _elsewhere(cell, cells)
+    elsewhere = accuracy_elsewhere(cell, cells)
     return (
         f"The model is right for {cell['accuracy']:.0%} of them, and {elsewhere:.0%} of the others."
     )

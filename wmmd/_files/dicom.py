@@ -21,11 +21,14 @@ from PIL import Image
 from .spellings import fold
 
 # %% ../../nbs/4_data/11_dicom.ipynb #99af1dfc
-def is_dicom(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom")
+def is_dicom(path: Path, data: bytes | None = None) -> bool:
+    """`data` is the file's bytes, if they have been read."""
+    if data is None:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            data = file.read(132)
+    return data[128:132] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom")
 
 
 @contextmanager

@@ -151,7 +151,7 @@ def _opened(path: Path) -> Iterator[tuple[Image.Image, bytes]]:
         data = path.read_bytes()
         with (
             dicom_picture(data, MAX_PIXELS)
-            if is_dicom(path)
+            if is_dicom(path, data)
             else Image.open(io.BytesIO(data)) as file
         ):
             _check_pixels(file)

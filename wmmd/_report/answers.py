@@ -15,6 +15,7 @@ from .._audit.audit import Audit
 from .._audit.quantities import QuantityAudit, leading_group
 from .._audit.share import Interval
 from wmmd._audit.verdict import (
+    accuracy_elsewhere,
     describe_share,
     describe_small_groups,
     has_many_small_groups,
@@ -45,8 +46,7 @@ def _where_most(found: Audit) -> list[str]:
     elif isinstance(found, QuantityAudit):
         effect = f"whose predictions are off by {cell['offset']:+.3g} from others of their {found.details.roles.label}"
     else:
-        rest = found.cells[found.cells["label"] == cell["label"]].drop(cell.name)
-        elsewhere = (rest["accuracy"] * rest["rows"]).sum() / rest["rows"].sum()
+        elsewhere = accuracy_elsewhere(cell, found.cells)
         effect = f"of whom it gets {cell['accuracy']:.0%} right, against {elsewhere:.0%} elsewhere"
     return [f"It shows most among {_who(cell, found)}, {effect}."]
 

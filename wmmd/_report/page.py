@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['overview_chart', 'curve_chart', 'prediction_chart', 'tradeoff_chart', 'readable_cells', 'readable_performance',
-           'render_card', 'render_report_card', 'render_page']
+           'render_card', 'with_version', 'render_report_card', 'render_page']
 
 # %% ../../nbs/5_app/19_page.ipynb #78d30a56
 import base64
@@ -480,6 +480,10 @@ def render_card(found: Audit) -> str:
     )
 
 # %% ../../nbs/5_app/19_page.ipynb #e7b4cd95
+def with_version(settings: dict[str, str]) -> dict[str, str]:
+    return {"version": version("wmmd")} | settings
+
+
 def render_report_card(found: dict[str, list[str]], overview: pd.DataFrame) -> str:
     return _render(_REPORT_CARD, answers=found, overview=overview)
 
@@ -524,8 +528,6 @@ def render_page(
 ) -> str:
     """The whole report. `audits` share its shift curve, and `sections` are those of a fit."""
     evidence = _evidence(found, audits or {"model": found})
-    sections = {
-        "answers": answers(found, Circumstances()),
-        "settings": {"version": version("wmmd")},
-    } | sections
+    sections["answers"] = sections.get("answers") or answers(found, Circumstances())
+    sections["settings"] = with_version(sections.get("settings", {}))
     return _render(_PAGE, title=title, found=found, notes=notes, evidence=evidence, **sections)

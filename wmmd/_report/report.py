@@ -10,7 +10,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 
@@ -23,7 +22,13 @@ from .._audit.audit import Audit
 from .._audit.quantities import QuantityAudit
 from .._audit.share import Interval
 from .answers import Circumstances, Comparison, answers, by_part, worst_part
-from .page import curve_chart, render_page, render_report_card, tradeoff_chart
+from wmmd._report.page import (
+    curve_chart,
+    render_page,
+    render_report_card,
+    tradeoff_chart,
+    with_version,
+)
 from .sections import side_by_side
 from .._search.operating_point import OperatingPoint
 from ..files import atomic, atomic_folder, write_json
@@ -90,7 +95,7 @@ class Report:
         each = {p: [*c.removal, *c.cost, *c.leads.values()] for p, c in self._comparisons.items()}
         return each.get("", [f"For {part}: {' '.join(own)}" for part, own in each.items() if own])
 
-    @property
+    @cached_property
     def answers(self) -> dict[str, list[str]]:
         """The first screen: each question, and the sentences that answer it."""
         known = Circumstances(
@@ -153,10 +158,6 @@ def _readable_overview(report: Report) -> pd.DataFrame:
     table["verdict"] = [f"{a.verdict}: {a.kind}" if a.kind else a.verdict for a in audits]
     return table.dropna(axis=1, how="all")
 
-
-def _settings(report: Report) -> dict[str, str]:
-    return {"version": version("wmmd")} | report.settings
-
 # %% ../../nbs/5_app/21_report.ipynb #5b71a002
 _MAX_RELIED = 10  # columns on the page
 
@@ -186,7 +187,7 @@ def _report_page(report: Report) -> str:
         comparison=report.comparison if report.subject.parts else [],
         overview=_readable_overview(report),
         reliance=relied,
-        settings=_settings(report),
+        settings=report.settings,
         carriers=proxies,
         tradeoff=[tradeoff_chart(own, report.strength) for own in tradeoffs],
         unseen=report.unseen_tables(),
@@ -209,7 +210,7 @@ def _metrics(report: Report) -> dict:
         "variance_share_in_a_fold": report.in_a_fold._asdict(),
         "comparison": report.comparison,
         "reliance": records(report.reliance),
-        "settings": _settings(report),
+        "settings": with_version(report.settings),
         "models": {name: found.as_json() for name, found in report.audits.items()},
         "carriers": records(report.carriers),
         "candidates": records(report.candidates),

@@ -1,6 +1,7 @@
 """DICOM files as scanners and archives save them."""
 
 import json
+import sys
 
 import numpy as np
 import pandas as pd
@@ -169,3 +170,10 @@ def test_fields_that_can_not_be_the_aux(cli, archive, tmp_path, aux, said):
     pd.DataFrame({"path": files, "y": [f.parent.name for f in files]}).to_csv(tmp_path / "t.csv")
     roles = "--image", "path", "--label", "y", "--aux", aux
     assert said in cli("fit", tmp_path / "t.csv", *roles, "--out", tmp_path / "m", status=1)
+
+
+def test_the_missing_extra_is_named(cli, archive, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    assert "wmmd[dicom]" in cli(
+        "fit", archive, "--aux", "Manufacturer", "--out", tmp_path, status=1
+    )

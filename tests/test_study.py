@@ -201,3 +201,19 @@ def test_forty_small_sites_get_one_figure():
     assert found.verdict == "unclear" and found.kind is None
     assert "of the scores' variance (95% interval 0.0% to" in found.summary
     assert "of about" not in found.summary and "needs about" not in found._repr_html_()
+
+
+def test_evaluate_warns_of_an_identifier_as_fit_does(brief):
+    table = patient_table(200, agreement=0.7).assign(patient_id=np.arange(200))
+    X, model = table[[*FEATURES, "patient_id"]], wmmd.InvariantClassifier("plain")
+    with pytest.warns(UserWarning, match="'patient_id' looks like an identifier"):
+        wmmd.evaluate(model, X, table["diagnosis"], table["clinic"], folds=2)
+
+
+def test_the_plan_is_told_before_training(patients, tmp_path, brief, capsys):
+    from wmmd.cli import main
+
+    patients[:200].assign(part="train").to_csv(tmp_path / "t.csv", index=False)
+    flags = ["--label", "diagnosis", "--aux", "site", "--split", "part", "--method", "plain"]
+    assert main(["fit", str(tmp_path / "t.csv"), *flags, "--out", str(tmp_path / "m")]) == 0
+    assert "marks no test rows" in capsys.readouterr().err

@@ -904,6 +904,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'wmmd._files.dicom._check_readable': ('4_data/dicom.html#_check_readable', 'wmmd/_files/dicom.py'),
                                    'wmmd._files.dicom._dataset': ('4_data/dicom.html#_dataset', 'wmmd/_files/dicom.py'),
                                    'wmmd._files.dicom._grey_values': ('4_data/dicom.html#_grey_values', 'wmmd/_files/dicom.py'),
+                                   'wmmd._files.dicom._pydicom': ('4_data/dicom.html#_pydicom', 'wmmd/_files/dicom.py'),
                                    'wmmd._files.dicom.dicom_picture': ('4_data/dicom.html#dicom_picture', 'wmmd/_files/dicom.py'),
                                    'wmmd._files.dicom.has_burned_in_text': ('4_data/dicom.html#has_burned_in_text', 'wmmd/_files/dicom.py'),
                                    'wmmd._files.dicom.header_field': ('4_data/dicom.html#header_field', 'wmmd/_files/dicom.py'),

@@ -323,8 +323,8 @@ def _plan(request: Request, each: list[LabelledTable]) -> tuple[Plan, list[str]]
     return Plan([split]), notes
 
 
-def _planned(request: Request) -> tuple[Request, list[LabelledTable], Plan, list[str]]:
-    """The request, the labels, the plan and the notes on them."""
+def _planned(request: Request) -> tuple[Request, list[LabelledTable], Plan, list[str], list[str]]:
+    """The request, the labels, the plan, notes and cautions."""
     request, each = _read(request)
     plan, notes = _plan(request, each)
     if _fails_as_classes(request, each[0], plan):
@@ -345,12 +345,8 @@ def _planned(request: Request) -> tuple[Request, list[LabelledTable], Plan, list
     with warnings.catch_warnings(action="ignore"):  # the fit will give them
         names = [data.roles.label for data in each]
         notes += for_each_label(names, lambda k: check_training(request, plan, each[k]))[0]
-    return (
-        request,
-        each,
-        plan,
-        list(dict.fromkeys([*notes, *known, *missing_aux_notes(each[0]), *cautions])),
-    )
+    notes = list(dict.fromkeys([*notes, *known, *missing_aux_notes(each[0])]))
+    return request, each, plan, notes, list(dict.fromkeys(cautions))
 
 
 def _write(request: Request, model: Any, report: Report) -> None:
@@ -363,10 +359,12 @@ def _write(request: Request, model: Any, report: Report) -> None:
 # %% ../../nbs/5_app/24_fit.ipynb #8f78842d
 def fit_table(request: Request) -> Report:
     """Train, test, and write the model, `report.html` and `metrics.json` to `request.out`."""
-    request, each, plan, notes = _planned(request)
-    with exclusive(request.out):
+    request, each, plan, notes, cautions = _planned(request)
+    with exclusive(request.out), warnings.catch_warnings():
+        # An identifier that gets as far as a model was named with --keep.
+        warnings.filterwarnings("ignore", "Column .* looks like an identifier")
         inputs = _inputs(request, each[0].table, plan.final == TEST)
-        logging.getLogger("wmmd").info("\n".join([*notes[:1], *inputs.notes]))
+        logging.getLogger("wmmd").info("\n".join([*notes, *inputs.notes]))
         if inputs.encoder is None:
             # The text of a large table outweighs its numbers, and only its header is still needed.
             each = [replace(data, table=pd.DataFrame(columns=list(data.table))) for data in each]
@@ -376,7 +374,7 @@ def fit_table(request: Request) -> Report:
         report = replace(
             report,
             title=f"{report.title}: {request.table.name}",
-            notes=notes + report.notes,
+            notes=notes + cautions + report.notes,
             settings=report.settings | command,
         )
         if request.image and len(each) == 1 and not each[0].is_quantity:

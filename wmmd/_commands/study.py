@@ -187,9 +187,7 @@ def _fit(model: Any, inputs: Inputs, each: Sequence[LabelledTable], split: np.nd
     for data in each:
         _check_classes(data, np.r_[training, held])
     units = each[0].labels[np.r_[training, held]].unit
-    with warnings.catch_warnings():  # an identifier that got this far was named with --keep
-        warnings.filterwarnings("ignore", "Column .* looks like an identifier")
-        return model.fit(*every.at(training), every.at(held) if len(held) else None, units)
+    return model.fit(*every.at(training), every.at(held) if len(held) else None, units)
 
 # %% ../../nbs/5_app/23_study.ipynb #00e968ff
 Tested = tuple[Tensor, Tensor]  # one label's scores for the test rows, and its predictions

@@ -31,13 +31,18 @@ def is_dicom(path: Path, data: bytes | None = None) -> bool:
     return data[128:132] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom")
 
 
-@contextmanager
-def _dataset(source: Any, **options: Any) -> Iterator[Any]:
-    """The parsed file. Whatever pydicom raises on a bad one becomes a `ValueError`."""
+def _pydicom() -> Any:
     try:
         import pydicom
     except ImportError as error:
         raise ImportError('DICOM files need pydicom: pip install "wmmd[dicom]"') from error
+    return pydicom
+
+
+@contextmanager
+def _dataset(source: Any, **options: Any) -> Iterator[Any]:
+    """The parsed file. Whatever pydicom raises on a bad one becomes a `ValueError`."""
+    pydicom = _pydicom()
     try:
         with warnings.catch_warnings(action="ignore"):  # they quote the header's values
             yield pydicom.dcmread(source, force=True, **options)
@@ -111,8 +116,7 @@ _IDENTIFIERS = "AccessionNumber", "StudyID", "AdmissionID", "ClinicalTrialSubjec
 
 def header_field(name: str) -> str | None:
     """The keyword of the field with this name, in any case or spacing."""
-    from pydicom.datadict import keyword_dict
-
+    keyword_dict = _pydicom().datadict.keyword_dict
     wanted = re.sub(r"[\s_]", "", fold(name))
     return next(
         (keyword for keyword in keyword_dict if keyword and keyword.lower() == wanted), None

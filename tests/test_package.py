@@ -15,8 +15,8 @@ LAYERS = [
     "jobs",
     "_files",
     "kernel",
-    "method",
     "_featurisers",
+    "method",
     "data",
     "datasets",
 ]

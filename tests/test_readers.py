@@ -13,7 +13,7 @@ from PIL import Image
 
 from wmmd._files import images, tables
 from wmmd._files.numbers import decimal_mark, numbers
-from wmmd._files.spellings import label_column
+
 from wmmd._files.tables import find_column, folder_table, read_table
 
 LABELS = ["NA", "007", "Zürich", "a, b", 'say "hi"', "x;y", "<b>", "=1+1", "None", "two\nlines"]

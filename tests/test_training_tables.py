@@ -7,7 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import wmmd
-from wmmd._commands.roles import feature_frame
+
 
 pytestmark = pytest.mark.usefixtures("brief")
 

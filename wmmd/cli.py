@@ -147,7 +147,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     ),
     "--task": dict(
         choices=["classification", "regression"],
-        help="whether the label is classes or a quantity (default: classes, unless too many)",
+        help="whether the label is classes or a quantity, if its values leave that open",
     ),
     "--aux-mode": dict(
         default="auto",
@@ -159,7 +159,27 @@ _SHARED: dict[str, dict[str, Any]] = {
         dest="group",
         action=_Once,
         metavar="COL",
-        help="the patient, or other unit, whose rows are split and tested together",
+        help="the patient, or other unit, whose rows are split and tested together"
+        " (default: a column that looks like a repeated identifier)",
+    ),
+    "--no-unit": dict(
+        action="store_true",
+        help="take all rows as independent, even copies or those of one patient",
+    ),
+    "--positive": dict(
+        action="append",
+        default=[],
+        metavar="CLASS",
+        help="the positive class, against all the rest; for several labels, repeat as LABEL=CLASS",
+    ),
+    "--missing": dict(
+        action="extend",
+        nargs="*",
+        metavar="VALUE",
+        help="the labels, such as 9999, that mean 'none'; with no value, all are real",
+    ),
+    "--date-order": dict(
+        choices=["dmy", "mdy"], help="of day and month, where a file leaves it open"
     ),
     "--split": dict(
         action=_Once, metavar="COL", help="train/val/test or 0/1/2 (default: a stratified 60/20/20)"
@@ -174,6 +194,25 @@ _SHARED: dict[str, dict[str, Any]] = {
     ),
 }
 _OLDER_FLAGS = {"--unit": ["--group"]}
+
+
+_OF_READING = (
+    "--task",
+    "--positive",
+    "--missing",
+    "--unit",
+    "--no-unit",
+    "--decimal",
+    "--date-order",
+)
+
+
+def _request(args: argparse.Namespace) -> Any:
+    from wmmd._commands.request import Request
+
+    return Request(
+        **{f.name: getattr(args, f.name) for f in fields(Request) if hasattr(args, f.name)}
+    )
 
 
 def _add_shared(parser: _Parser, *flags: str, **changes: Any) -> None:
@@ -214,10 +253,9 @@ def _fit(args: argparse.Namespace) -> None:
     if not (args.label and args.aux):
         args.refuse(f"give --label and --aux, since {args.table} is not a folder")
     _check_free(args, "model.json", "metrics.json", "report.html")
-    from wmmd._commands.fit import Request, fit_table
+    from wmmd._commands.fit import fit_table
 
-    request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
-    _tell(fit_table(request), args.out)
+    _tell(fit_table(_request(args)), args.out)
     print(f"Saved the model in {args.out}")
 
 # %% ../nbs/plumbing/04_cli.ipynb #ec43b2fb
@@ -239,7 +277,7 @@ def _add_inputs(parser: _Parser) -> None:
     parser.add_argument(
         "--size", type=_positive, metavar="PX", help="the side that images are resized to"
     )
-    _add_shared(parser, "--unit")
+    _add_shared(parser, *_OF_READING)
     parser.add_argument(
         "--ignore",
         action="append",
@@ -252,11 +290,8 @@ def _add_inputs(parser: _Parser) -> None:
         action="append",
         default=[],
         metavar="COL",
-        help="use a column that looks like an identifier, or has stray words among its numbers;"
-        " and keep its AA apart from Aa",
-    )
-    parser.add_argument(
-        "--positive", action=_Once, metavar="CLASS", help="predict this class against all the rest"
+        help="use a column that looks like an identifier, gives the label away, or has stray words"
+        " among its numbers; and keep its AA apart from Aa",
     )
 
 # %% ../nbs/plumbing/04_cli.ipynb #c6ef7147
@@ -321,11 +356,9 @@ def _add_training(parser: _Parser) -> None:
 def _add_fit(commands: Any) -> None:
     summary = "train on a table, or on a folder of aux/label/file; write a model and a report"
     parser = _command(commands, "fit", _fit, summary)
-    _add_shared(
-        parser, "table", "--bins", "--decimal", "--seed", "--device", "--scheduler", "--overwrite"
-    )
+    _add_shared(parser, "table", "--bins", "--seed", "--device", "--scheduler", "--overwrite")
     _add_shared(parser, "--out", required=True)
-    _add_shared(parser, "--quiet", "--label", "--aux", "--task", "--aux-mode")
+    _add_shared(parser, "--quiet", "--label", "--aux", "--aux-mode")
     parser.add_argument(
         "--aux-file",
         type=Path,
@@ -355,6 +388,7 @@ def _predict(args: argparse.Namespace) -> None:
         args.progress,
         column=args.column,
         allow_mismatch=args.allow_mismatch,
+        date_order=args.date_order,
     )
     write_table(table, args.out)
     print(f"Wrote {len(table):,} predictions to {args.out}")
@@ -364,7 +398,7 @@ def _add_predict(commands: Any) -> None:
     summary = "add a saved model's predictions to a table, or to the list of a folder's files"
     parser = _command(commands, "predict", _predict, summary)
     parser.add_argument("model", type=Path, metavar="DIR", help="the folder that fit wrote")
-    _add_shared(parser, "table", "--decimal", "--device", "--overwrite")
+    _add_shared(parser, "table", "--decimal", "--date-order", "--device", "--overwrite")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the CSV to write")
     _add_shared(parser, "--quiet")
     parser.add_argument(
@@ -387,21 +421,7 @@ def _audit(args: argparse.Namespace) -> None:
         from wmmd._report.report import write_report
         from wmmd.jobs import exclusive
 
-        report = audit_table(
-            args.table,
-            args.label,
-            args.aux,
-            args.score,
-            args.positive,
-            args.threshold,
-            args.decimal,
-            group=args.group,
-            bins=args.bins,
-            tolerance=args.tolerance,
-            seed=args.seed,
-            task=args.task,
-            aux_mode=args.aux_mode,
-        )
+        report = audit_table(_request(args), args.score, args.threshold, args.tolerance)
         report = replace(report, settings={"seed": str(args.seed), "command": args.command_line})
         with exclusive(out):
             _check_free(args, *results)  # another run may have finished meanwhile
@@ -414,8 +434,8 @@ def _add_audit(commands: Any) -> None:
     parser = _command(commands, "audit", _audit, summary)
     _add_shared(parser, "table")
     _add_shared(parser, "--label", "--aux", required=True)
-    _add_shared(parser, "--task", "--aux-mode")
-    _add_shared(parser, "--bins", "--decimal", "--seed", "--overwrite", "--out", "--quiet")
+    _add_shared(parser, *_OF_READING, "--aux-mode")
+    _add_shared(parser, "--bins", "--seed", "--overwrite", "--out", "--quiet")
     parser.add_argument(
         "--score",
         required=True,
@@ -424,17 +444,10 @@ def _add_audit(commands: Any) -> None:
         help="the scores; repeat for more than two classes, or for several labels",
     )
     parser.add_argument(
-        "--positive",
-        action=_Once,
-        metavar="CLASS",
-        help="the class that a high score means, against all the rest",
-    )
-    parser.add_argument(
         "--threshold",
         type=float,
         help="for accuracy (default: 0.5 or 0, if that divides the scores)",
     )
-    _add_shared(parser, "--unit")
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -447,15 +460,12 @@ def _add_audit(commands: Any) -> None:
 def _one_label_request(args: argparse.Namespace) -> Any:
     if not (args.label or args.table.is_dir()):
         args.refuse(f"give --label, since {args.table} is not a folder")
-    from wmmd._commands.fit import Request
-
-    given = {f.name: getattr(args, f.name) for f in fields(Request) if hasattr(args, f.name)}
-    given["label"], given["aux"] = args.label or "label", [args.aux] if given.get("aux") else []
-    return Request(**given)
+    args.label, args.aux = args.label or "label", [args.aux] if getattr(args, "aux", None) else []
+    return _request(args)
 
 
 def _add_one_label(parser: _Parser) -> None:
-    _add_shared(parser, "table", "--task", "--decimal", "--seed", "--device", "--quiet")
+    _add_shared(parser, "table", "--seed", "--device", "--quiet")
     _add_shared(parser, "--label", action=_Once, help="the column to predict")
     _add_inputs(parser)
 

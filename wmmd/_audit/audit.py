@@ -132,9 +132,14 @@ class Audit:
 
     @cached_property
     def performance(self) -> pd.DataFrame | None:
-        """Sensitivity and five more measures, overall and by group. None but for one label of two classes."""
+        """Sensitivity and five more measures, overall and by group. None but for one label with a positive class."""
         rows, positive = self.details.rows, self.details.roles.positive
-        if rows is None or self.parts or rows.scores.shape[1] != 2:
+        if (
+            rows is None
+            or self.parts
+            or rows.scores.shape[1] != 2
+            or not self.details.roles.has_positive
+        ):
             return None
         groups = self.cells["aux"].tolist()
         return performance_table(

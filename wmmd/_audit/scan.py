@@ -20,24 +20,21 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from .adjustment import MAX_SUSPECTS, Effects, others, select_suspects
-from .any_scores import score_table
+from .any_scores import options_for_scores, score_table
 from .audit import are_logits
-from .candidates import Candidate, candidate_frame, read_candidates
+from .candidates import Candidate, Typed, candidate_frame, read_candidates, typed_columns
 from .effects import normal_scores
 from .quantities import standardised_scores
 from .share import Interval
 from .verdict import list_names
-from .._files.frames import as_numpy, as_pandas
+from .._files.dates import date_order
+from .._files.frames import as_numpy, as_pandas, check_indexes
+from .._files.questions import Reading
 from .._search.additive import indicators
 from ..files import atomic
-from wmmd.method.groups import (
-    NamedLabels,
-    check_task,
-    index_clash,
-    looks_like_quantity,
-    prepare_labels,
-    prepare_quantity,
-)
+from ..method.groups import NamedLabels
+from ..method.labels import LabelOptions
+from ..method.roles import read_roles
 from ..method.weights import Labels, seeded
 
 if TYPE_CHECKING:
@@ -196,6 +193,10 @@ class Scan:
 MAX_SCANNED = 200_000  # rows: enough to see a share of a fiftieth of a percent
 
 
+def _as_frame(typed: Typed) -> pd.DataFrame:
+    return pd.DataFrame({name: values for name, (_, values) in typed.items()})
+
+
 def _check_scores(scores: Tensor, data: NamedLabels) -> None:
     data.check_size()
     columns, classes = scores.shape[1], 1 if data.is_quantity else len(data.classes)
@@ -213,18 +214,21 @@ def _check_scores(scores: Tensor, data: NamedLabels) -> None:
 def scan_named(
     scores: Tensor,
     data: NamedLabels,
-    frame: pd.DataFrame,
+    typed: Typed,
     seed: Any,
-    command: Callable[[Any, str], str],
-    decimal: str | None = ".",
+    command: Callable[[Any, str], str | None],
+    chosen: list[str],
 ) -> Scan:
-    """`scan`, for inputs that have been read. `command` takes a column's name and its kind."""
+    """`scan`, for inputs that have been read. `command` takes a column's name and its kind.
+
+    `chosen` has the notes of the reading.
+    """
     _check_scores(scores, data)
     generator = seeded(seed)
     rows = torch.randperm(len(scores), generator=generator)[:MAX_SCANNED].sort().values
     labels = data.labels[rows]
     units = None if labels.unit is None else len(labels.unit.unique())
-    candidates, read, notes = read_candidates(frame, rows.numpy(), units, decimal)
+    candidates, notes = read_candidates(typed, rows.numpy(), units)
     z, base = _given_the_label(scores[rows], labels, generator)
     effects = Effects(z, base, [candidate.basis for candidate in candidates], labels.unit)
     with threadpool_limits(1, "blas"):  # on matrices this small, threads get in each other's way
@@ -232,9 +236,8 @@ def scan_named(
 
     sample = f", a sample of the {len(scores):,}" * (len(rows) < len(scores))
     counted = f"of {units:,} units" if units else "taken as independent"
-    task = "a quantity" if data.is_quantity else f"{len(data.classes)} classes"
-    notes.insert(0, f"{len(rows):,} rows{sample}, {counted}. The label is read as {task}.")
-    found = Scan(table, read, notes)
+    notes = [f"{len(rows):,} rows{sample}, {counted}.", *chosen, *notes]
+    found = Scan(table, _as_frame(typed), notes)
     if len(found.shortcuts) >= MAX_SUSPECTS:
         notes.append(f"Effects are adjusted for no more than {MAX_SUSPECTS} suspects.")
     removable = [name for name in found.shortcuts if table.loc[name, "link"] <= _GIVES_AWAY]
@@ -251,6 +254,7 @@ def scan(
     units: Any = None,
     random_state: int | None = 0,
     task: str | None = None,
+    missing: Any = None,
 ) -> Scan:
     """Which of the `candidates` the `scores` depend on, among rows with the same `y`.
 
@@ -261,30 +265,34 @@ def scan(
     y : the true labels.
     candidates : a table of categories, numbers and dates. A column of pictures, their paths or
         texts is replaced by measures of them, such as brightness or length.
-    units : the patient, or other unit, of each row, if one unit can have several.
+    units : the patient, or other unit, of each row, if one unit can have several. By default, a
+        candidate that looks like a repeated identifier. False says that the rows are independent.
     random_state : the seed that breaks ties, and samples a very long table.
     task : "classification" or "regression"; by default, what `y` and the scores look like.
+    missing : the values of `y`, such as 9999, that mean "no label". Rows with none are left out.
     """
-    check_task(task)
-    if clash := index_clash(scores=scores, y=y, candidates=candidates, units=units):
-        raise ValueError(clash)
-    scores, y, candidates, units = map(as_pandas, (scores, y, candidates, units))
-    values, columns = score_table(scores)
-    if np.shape(as_numpy(y))[1:] not in ((), (1,)):
+    check_indexes(scores=scores, y=y, candidates=candidates, units=units)
+    values, columns = score_table(as_pandas(scores))
+    if np.shape(as_numpy(y := as_pandas(y)))[1:] not in ((), (1,)):
         raise ValueError("the scan takes one label at a time: give one column of y, and its scores")
-    is_quantity = task == "regression" or (
-        not task and len(columns) == 1 and looks_like_quantity(y)
-    )
-    frame = candidate_frame(candidates)
+    frame = candidate_frame(as_pandas(candidates))
     if not len(values) == len(y) == len(frame):
         raise ValueError(
             f"there are {len(values)} scores, {len(y)} labels and {len(frame)} rows of candidates"
         )
-    data = (prepare_quantity if is_quantity else prepare_labels)(y, np.zeros(len(y), int), units)
+    options, reading = LabelOptions(task, missing=missing), Reading(date_order=date_order(frame))
+    options = options_for_scores(options, len(columns)) if len(columns) > 1 else options
+    both = pd.concat([pd.DataFrame(values.numpy(), frame.index), frame], axis=1)
+    (data,), rows, unit_columns = read_roles(both, y, None, units, options, reading, frame)
+    typed = typed_columns(frame.drop(columns=unit_columns), reading)
 
     def command(name: Any, kind: str) -> str:
-        model = "InvariantRegressor" if is_quantity else "InvariantClassifier"
-        options = ", units=units" * (units is not None) + ", bins=4" * (kind != "category")
+        model = "InvariantRegressor" if data.is_quantity else "InvariantClassifier"
+        given = f"candidates[{unit_columns[0]!r}]" if unit_columns else "units"
+        options = f", units={given}" * (units is not None or bool(unit_columns))
+        options += ", bins=4" * (kind != "category")
         return f"wmmd.{model}().fit(X, y, aux=scan.candidates[{name!r}]{options})"
 
-    return scan_named(values, data, frame, random_state, command)
+    labelled = {name: (kind, column.iloc[rows]) for name, (kind, column) in typed.items()}
+    found = scan_named(values[rows], data, labelled, random_state, command, reading.finish())
+    return replace(found, candidates=_as_frame(typed))  # every row, so that it lines up with `y`

@@ -26,44 +26,43 @@ from ..method.weights import Labels
 # %% ../../nbs/5_app/15_several.ipynb #96070d25
 class Subject(NamedTuple):
     data: NamedLabels
-    roles: Roles
     scores: Tensor  # (n, columns)
-    audit: Callable[[NamedLabels, Roles, int], Audit]  # the last is how many audits share the 5%
+    audit: Callable[[NamedLabels, int], Audit]  # the number is how many audits share the 5%
 
 
-def each_column(data: NamedLabels, roles: Roles) -> list[tuple[NamedLabels, Roles]]:
+def each_column(data: NamedLabels) -> list[NamedLabels]:
     """The labels under each aux column alone."""
     labels, found = data.labels, []
     for name, aux, groups in data.columns:
         alone = Labels(labels.y, aux, labels.classes, len(groups), labels.unit)
         uncut = data.uncut[[name]] if data.uncut is not None and name in data.uncut else None
         found.append(
-            (NamedLabels(alone, data.classes, groups, [], uncut), replace(roles, aux=name))
+            NamedLabels(alone, data.classes, groups, [], uncut, replace(data.roles, aux=name))
         )
     return found
 
 
-def parts_of(data: NamedLabels, roles: Roles) -> list[tuple[NamedLabels, Roles]]:
-    return each_column(data, roles) if isinstance(data.labels, AdditiveLabels) else [(data, roles)]
+def parts_of(data: NamedLabels) -> list[NamedLabels]:
+    return each_column(data) if isinstance(data.labels, AdditiveLabels) else [data]
 
 # %% ../../nbs/5_app/15_several.ipynb #93d155a4
 def _given_the_others(subject: Subject) -> str:
-    data, roles, scores, _ = subject
+    data, scores, _ = subject
     labels = data.labels
     scores = scores.diff() if scores.shape[1] == 2 else scores
     z = (scores if data.is_quantity else normal_scores(scores, labels.y)).numpy()
     columns = [indicators(column.aux, len(column.groups)) for column in data.columns]
     shares = {}
-    for k, (alone, named) in enumerate(each_column(data, roles)):
+    for k, alone in enumerate(each_column(data)):
         given = sparse.hstack(
             [Contrasts.of(alone.labels).given, *columns[:k], *columns[k + 1 :]], "csr"
         )
-        shares[named.aux] = max(0, Contrasts(columns[k], given).share(z))
+        shares[alone.roles.aux] = max(0, Contrasts(columns[k], given).share(z))
     ranked = [
         f"{name} {shares[name]:.0%}" for name in sorted(shares, key=lambda name: -shares[name])
     ]
     return (
-        f"Given {roles.label} and the other columns, the share of the scores' variance that each"
+        f"Given {data.roles.label} and the other columns, the share of the scores' variance that each"
         f" explains is: {list_names(ranked, 10)}."
     )
 
@@ -97,25 +96,25 @@ def _combined(parts: dict[str, Audit], roles: Roles, more: Sequence[str]) -> Aud
 # %% ../../nbs/5_app/15_several.ipynb #a96043e6
 def audit_subjects(subjects: Sequence[Subject]) -> Audit:
     """The audit of every part of every subject."""
-    planned = [(subject, parts_of(subject.data, subject.roles)) for subject in subjects]
+    planned = [(subject, parts_of(subject.data)) for subject in subjects]
     looks = sum(len(own) for _, own in planned)
     parts, more = {}, []
     for subject, own in planned:
-        found = [subject.audit(data, roles, looks) for data, roles in own]
+        found = [subject.audit(data, looks) for data in own]
         if subject.data.columns and any(part.verdict == "leaks" for part in found):
             if len(own) > 1:
                 more.append(_given_the_others(subject))
             else:
                 found = [_with_columns_named(found[0], subject)]
-        for (_, roles), part in zip(own, found, strict=True):
-            names = [roles.label] * (len(subjects) > 1) + [roles.aux] * (len(own) > 1)
+        for data, part in zip(own, found, strict=True):
+            names = [data.roles.label] * (len(subjects) > 1) + [data.roles.aux] * (len(own) > 1)
             parts[" by ".join(names)] = part
-    return _combined(parts, subjects[0].roles, more) if looks > 1 else parts[""]
+    return _combined(parts, subjects[0].data.roles, more) if looks > 1 else parts[""]
 
 
 def _with_columns_named(crossed: Audit, subject: Subject) -> Audit:
-    columns = each_column(subject.data, subject.roles)
-    alone = {roles.aux: subject.audit(data, roles, len(columns)) for data, roles in columns}
+    columns = each_column(subject.data)
+    alone = {data.roles.aux: subject.audit(data, len(columns)) for data in columns}
     sentences = [
         "Each column was also audited alone.",
         *_by_verdict(alone),

@@ -10,60 +10,67 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import pandas as pd
-
-from .._audit.any_scores import roles_of, title_of
-from .roles import LabelledTable, joint_strata, missing_aux_notes
+from .roles import joint_strata
 from wmmd._commands.study import (
     Inputs,
     Plan,
+    aux_mode_of,
     changed,
     check_training,
     run_study,
     with_aux_settled,
-    with_positive,
 )
-from .._estimators.arguments import Part, operating_point, row_count, split_labels, split_parts
-from .._estimators.classifier import InvariantClassifier, validate_parameters
+from .._estimators.arguments import Arguments, operating_point, read_arguments
+from .._estimators.classifier import InvariantClassifier, read_classes, validate_parameters
 from .._estimators.regressor import InvariantRegressor, regression_method
 from .._featurisers.encoders import encoder_featuriser
-from .._files.frames import as_pandas
+from .._files.frames import as_pandas, row_count
+from .._files.questions import Reading
 from .._report.report import Report
 from ..device import using_device
-from ..method.groups import prepare_labels, prepare_quantity
+from ..method.labels import LabelOptions
 
 # %% ../../nbs/5_app/25_evaluate.ipynb #07a87eee
-def _labels(model: Any, rows: Part, units: Any) -> tuple[list[LabelledTable], list[str]]:
-    """The rows under each label, and any caution about the positive class."""
-    is_quantity = isinstance(model, InvariantRegressor)
-    names, parts = ([], [[rows]]) if is_quantity else split_labels([rows])
-    names = [name if isinstance(name, str) else f"label {name}" for name in names]
-    each, guesses = [], []
-    for name, (own,) in zip(names or [title_of(rows.y, "label")], parts, strict=True):
-        prepare = prepare_quantity if is_quantity else prepare_labels
-        named = prepare(own.y, rows.aux, units, rows=row_count(own.y))
-        roles = replace(roles_of(rows.aux, units), label=name)
-        data = LabelledTable(**vars(named), table=pd.DataFrame(), roles=roles)
-        data, cautions = with_positive(data, getattr(model, "positive", None))
-        each.append(data)
-        guesses += cautions
-    return each, guesses if operating_point(model) else []
+def _read(
+    model: Any, X: Any, y: Any, aux: Any, units: Any, **options: Any
+) -> tuple[Arguments, list[str]]:
+    if isinstance(model, InvariantClassifier):
+        validate_parameters(model)
+        return read_classes(model, X, y, aux, None, units, **options)
+    regression_method(model)
+    reading = Reading()
+    return read_arguments(
+        X, y, aux, None, units, LabelOptions("regression", **options), reading
+    ), reading.finish()
 
 
-def _inputs(model: Any, X: Any) -> Inputs:
-    """`X` as it is or, for images and text, with its features."""
+def _inputs(model: Any, given: Arguments) -> Inputs:
+    """`X` without a unit that we found in it or, for images and text, with its features."""
+    (X,), unit_columns = given.X.parts, list(given.X.unit_columns)
     if model.encoder is None:
-        return Inputs(X, [])
+        return Inputs(
+            as_pandas(X).drop(columns=unit_columns)
+            if unit_columns and model.estimator is None
+            else X
+        )
     encoder = encoder_featuriser(model.encoder, as_pandas(X), model.image_size)
     raw = encoder.validate(as_pandas(X), lambda values, **_: values)
     if not isinstance(raw, list):
-        return Inputs(X, [])
+        return Inputs(X)
     encoder = encoder.fit([raw])
-    return Inputs(encoder.transform(raw, model.verbose).numpy(), [], encoder, raw)
+    return Inputs(encoder.transform(raw, model.verbose).numpy(), encoder, raw)
 
 # %% ../../nbs/5_app/25_evaluate.ipynb #2367eebf
 def evaluate(
-    estimator: Any, X: Any, y: Any, aux: Any, *, units: Any = None, folds: int = 5
+    estimator: Any,
+    X: Any,
+    y: Any,
+    aux: Any,
+    *,
+    units: Any = None,
+    folds: int = 5,
+    bins: int | None = None,
+    missing: Any = None,
 ) -> Report:
     """Test every row once, by a model that never saw its unit, and report beside the baselines.
 
@@ -71,7 +78,7 @@ def evaluate(
     ----------
     estimator : an `InvariantClassifier` or `InvariantRegressor`, which is left as it is. Its
         `random_state` also draws the folds.
-    X, y, aux, units : as for its `fit`.
+    X, y, aux, units, bins, missing : as for its `fit`.
     folds : how many parts the units are split into.
 
     The result shows its `answers` in a notebook, and `save(path)` writes the whole page. `subject` is
@@ -82,31 +89,25 @@ def evaluate(
             "evaluate takes an InvariantClassifier or an InvariantRegressor, not"
             f" {type(estimator).__name__}: pass your own model as their `estimator`"
         )
-    (regression_method if isinstance(estimator, InvariantRegressor) else validate_parameters)(
-        estimator
-    )
-    (rows,), units = split_parts(X, y, aux, None, units)
-    if rows.aux is None:
+    if aux is None and y is not None:
         raise ValueError("evaluate needs aux, whose groups the report compares")
-    each, cautions = _labels(estimator, rows, units)
-    plan = Plan.in_folds(joint_strata(each), folds, estimator.random_state)
-    each = with_aux_settled(estimator, plan, each)
-    cautions = list(dict.fromkeys([*cautions, *(note for data in each for note in data.notes)]))
-    for caution in cautions:
-        warnings.warn(caution, stacklevel=2)
+    given, chosen = _read(estimator, X, y, aux, units, bins=bins, missing=missing)
+    plan = Plan.in_folds(joint_strata(given.each), folds, estimator.random_state)
+    each = with_aux_settled(estimator, plan, given.each)
+    of_aux = dict.fromkeys(note for data in each for note in data.notes)
     with warnings.catch_warnings(action="ignore"):  # the fit will give them
         for data in each:
             check_training(estimator, plan, data)
     with using_device(estimator.device):
-        inputs = _inputs(estimator, rows.X)
+        inputs = _inputs(estimator, given)
     if row_count(inputs.features) != len(plan.final):
         raise ValueError(
             f"there are {row_count(inputs.features)} rows and {len(plan.final)} labels"
         )
-    changes = {"encoder": inputs.encoder or estimator.encoder, "aux_mode": each[0].aux_mode}
+    changes = {"encoder": inputs.encoder or estimator.encoder, "aux_mode": aux_mode_of(each[0])}
     if operating_point(estimator) and len(each) == 1:
         changes["positive"] = each[0].classes[each[0].roles.positive]
     report = run_study(changed(estimator, **changes), inputs, each, plan)
-    notes = [f"{len(plan.final):,} rows.", *missing_aux_notes(each[0]), *cautions, *report.notes]
+    notes = [f"{len(plan.final):,} rows.", *chosen, *of_aux, *report.notes]
     command = f"wmmd.evaluate({' '.join(repr(estimator).split())}, X, y, aux, folds={folds})"
     return replace(report, notes=notes, settings=report.settings | {"command": command})

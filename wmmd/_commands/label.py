@@ -6,6 +6,7 @@
 __all__ = ['MAX_ASKED', 'SHEET', 'PAGE', 'RowsToLabel', 'rows_to_label', 'label_table']
 
 # %% ../../nbs/5_app/33_label.ipynb #952b3389
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,20 +15,23 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .fit import Request, fit_command, read_request, request_inputs
-from .roles import is_test_row
-from .._estimators.arguments import row_count, split_parts
+from .fit import encoded, request_encoder
+from .request import Request, fit_command
+from .roles import LabelledTable, is_test_row, read_inputs, read_request
+from .._estimators.arguments import GivenInputs, read_arguments
 from .._estimators.base import inputs_and_features
 from .._estimators.classifier import InvariantClassifier
-from .._files.frames import as_numpy, as_pandas
+from .._files.frames import as_numpy, as_pandas, row_count
+from .._files.questions import Reading
 from .._files.sheet import ANSWER, read_sheet, sheet_rows, telling_columns
-from .._files.tables import column_places, columns_named, find_column, write_table
+from .._files.tables import column_places, write_table
 from .._report.gallery import MAX_COLUMNS, render_gallery
 from .._search.active import choose_rows
 from ..files import atomic_folder
 from ..jobs import exclusive
-from ..method.groups import NamedLabels, looks_like_quantity, prepare_labels
-from ..method.weights import seeded
+from ..method.groups import NamedLabels
+from ..method.labels import LabelOptions
+from ..method.weights import Labels, seeded
 
 # %% ../../nbs/5_app/33_label.ipynb #39cd6b2a
 class RowsToLabel(np.ndarray):
@@ -45,45 +49,52 @@ class RowsToLabel(np.ndarray):
 MAX_ASKED = 1000  # rows in a round: more than a person will label
 
 
-def _check_round(count: Any, data: NamedLabels) -> None:
+def _labels_for_round(count: Any, data: NamedLabels, has_answers: bool, reading: Reading) -> Labels:
     if not (isinstance(count, int | np.integer) and 0 < count <= MAX_ASKED):
         raise ValueError(f"n must be a whole number from 1 to {MAX_ASKED:,}, not {count!r}")
+    if data.is_quantity:
+        remedy = "--task classification" if reading.from_file else "it as categories"
+        reading.ask(
+            "Rows are chosen for classes, and the label looks like a quantity. Cut it into a few"
+            f" bands, or give {remedy}."
+        )
+    reading.finish()
     data.check_size()
+    return data.labels if has_answers else replace(data.labels, aux=data.labels.aux - 1)
 
-
-_NO_QUANTITY = (
-    "rows are chosen for classes, and the label looks like a quantity: cut it into a few bands"
-)
-
-
+# %% ../../nbs/5_app/33_label.ipynb #ef78f09e
 def rows_to_label(
-    X: Any, y: Any, aux: Any = None, n: int = 30, *, encoder: Any = None
+    X: Any,
+    y: Any,
+    aux: Any = None,
+    n: int = 30,
+    *,
+    encoder: Any = None,
+    units: Any = None,
+    missing: Any = None,
 ) -> RowsToLabel:
     """The positions of the `n` rows whose aux is most worth knowing, or of all that have none.
 
     Parameters
     ----------
-    X, y : as for `InvariantClassifier.fit`. Give training rows only.
+    X, y, units, missing : as for `InvariantClassifier.fit`. Give training rows only.
     aux : the answers so far, with NaN or None in every other row. With none, the rows are likely
         exceptions to the shortcut. With some, they are mostly those whose aux is hard to guess.
     encoder : for images or text, a timm or Hugging Face name, or a torch module.
     """
-    (rows,), _ = split_parts(X, y, aux, None, None)
-    if np.shape(as_numpy(rows.y))[1:] not in ((), (1,)):
-        raise ValueError("rows are chosen for one label at a time: give one column of y")
-    if looks_like_quantity(rows.y):
-        raise ValueError(f"{_NO_QUANTITY}, or give it as categories")
-    if rows.aux is not None and len(rows.aux) != len(rows.y):
+    if aux is not None and y is not None and row_count(aux) != row_count(y):
         raise ValueError(
-            f"aux has {len(rows.aux)} values for {len(rows.y)} rows: fill the rest with NaN"
+            f"aux has {row_count(aux)} values for {row_count(y)} rows: fill the rest with NaN"
         )
-    has_answers = rows.aux is not None and not np.asarray(pd.isna(as_numpy(rows.aux))).all()
-    data = prepare_labels(rows.y, rows.aux if has_answers else np.zeros(len(rows.y)))
-    labels = data.labels if has_answers else replace(data.labels, aux=data.labels.aux - 1)
-    _check_round(n, data)
-
+    has_answers = aux is not None and not np.asarray(pd.isna(as_numpy(as_pandas(aux)))).all()
+    options, reading = LabelOptions(bins=0, missing=missing, if_unsure="classification"), Reading()
+    given = read_arguments(X, y, aux if has_answers else None, None, units, options, reading)
+    if given.names:
+        raise ValueError("rows are chosen for one label at a time: give one column of y")
+    (data,) = given.each
+    labels = _labels_for_round(n, data, len(data.groups) > 1 or has_answers, reading)
     model = InvariantClassifier(encoder=encoder)
-    inputs, features = inputs_and_features(model, rows.X)
+    inputs, features = inputs_and_features(model, given.X)
     if row_count(features) != len(labels):
         raise ValueError(f"there are {row_count(features)} rows and {len(labels)} labels")
     chosen, typical = choose_rows(features, labels, n, seeded(0))
@@ -91,16 +102,17 @@ def rows_to_label(
     def gallery() -> str:
         shown: Any = inputs
         if not isinstance(inputs, list):
-            table = as_numpy(as_pandas(rows.X))
+            table = as_numpy(as_pandas(given.X.parts[0]))
             shown = pd.DataFrame(table if np.ndim(table) == 2 else features.numpy())
+            private = [*given.X.unit_columns, *getattr(model.featuriser_, "identifiers", ())]
+            shown = shown.loc[:, ~shown.columns.map(str).isin(list(map(str, private)))]
         elif model.featuriser_.kind == "text":
             shown = pd.DataFrame({"text": inputs})
         names = np.array(data.classes, object)[labels.y.numpy()]
-        return render_gallery(
-            shown, names, chosen, typical, getattr(model.featuriser_, "scale", None)
-        )
+        scale = getattr(model.featuriser_, "scale", None)
+        return render_gallery(shown, names, chosen, typical, scale, given.rows)
 
-    found = chosen.view(RowsToLabel)
+    found = given.rows[chosen].view(RowsToLabel)
     found.gallery = gallery
     return found
 
@@ -113,51 +125,58 @@ _ADVICE = (
 )
 
 
+def _sheet(data: LabelledTable, shown: list[str], rows: np.ndarray) -> pd.DataFrame:
+    """The sheet for these positions in the whole table."""
+    request = data.request
+    table = data.whole.drop(columns=request.aux)
+    hidden = [request.image] if request.image else []
+    hidden += telling_columns(table, shown + hidden, rows)
+    classes = np.full(len(table), "", object)
+    classes[data.rows] = np.array(data.each[0].classes, object)[data.each[0].labels.y.numpy()]
+    return sheet_rows(table, shown, hidden, classes[rows], rows).reset_index(drop=True)
+
+
 def label_table(request: Request, count: int) -> tuple[int, dict[str, int], str]:
     """Write a round to `request.out`. Return the rows asked, those known in each group, and the command to fit."""
     sheet = request.out / SHEET
     is_first = not sheet.exists()
     aux = request.aux or ([] if is_first else ["aux"])
-    request, (data,) = read_request(
-        replace(request, aux=aux, aux_file=None if is_first else sheet), 0
-    )
-    if data.is_quantity:
-        raise ValueError(f"{_NO_QUANTITY}, or give --task classification")
-    _check_round(count, data)
-    table = data.table
-    if not aux and column_places(table)("aux") >= 0:
+    data = read_request(replace(request, aux=aux, aux_file=None if is_first else sheet))
+    if not aux and column_places(data.table)("aux") >= 0:
         raise ValueError(
             "the answers would go into the table's own column aux: give --aux aux, or rename it"
         )
-    labels = data.labels if aux else replace(data.labels, aux=data.labels.aux - 1)
-    is_test = is_test_row(table, request.split)
+    data, raw = read_inputs(data, data.spare)
+    request, (named,) = data.request, data.each
+    labels = _labels_for_round(count, named, bool(aux), data.reading)
+    is_test, encoder = is_test_row(data), request_encoder(data)
     used = np.flatnonzero(~is_test)
-
     with exclusive(request.out):
-        inputs = request_inputs(request, table, is_test)
-        _, features = inputs_and_features(InvariantClassifier(), inputs.features)
-        asked, own = (used[:0], pd.DataFrame()) if is_first else read_sheet(sheet, table)
-        skipped = torch.from_numpy(np.isin(used, asked))
+        logging.getLogger("wmmd").warning("\n".join(data.reading.notes))
+        inputs = encoded(encoder, raw, is_test, request.progress)
+        _, features = inputs_and_features(InvariantClassifier(), GivenInputs([inputs.features]))
+        asked, own = (used[:0], pd.DataFrame()) if is_first else read_sheet(sheet, data.whole)
+        skipped = torch.from_numpy(np.isin(data.rows[used], asked))
         found = choose_rows(features[used], labels[used], count, seeded(request.seed), skipped)
         chosen, typical = (used[rows] for rows in found)
         if not len(chosen):
             raise ValueError("every training row has an aux, or has been asked about")
-
-        column = request.image or request.text
-        shown = [find_column(table, column)] if column else list(inputs.features)[:MAX_COLUMNS]
-        names, _ = data.by_name()
         chosen = chosen[labels.y[chosen].argsort(stable=True).numpy()]  # as on the page
-        listed = np.r_[asked, chosen]
-        telling = telling_columns(table.drop(columns=columns_named(table, aux)), shown, listed)
-        rows = sheet_rows(table[telling], names, listed).reset_index(drop=True)
+        shown = [] if request.image else [request.text] if request.text else list(raw)[:MAX_COLUMNS]
+        rows = _sheet(data, shown, np.r_[asked, data.rows[chosen]])
         rows = rows.assign(**own.reset_index(drop=True))
-        scale = getattr(inputs.encoder, "scale", None)
-        seen = inputs.raw if request.image and inputs.raw else table[shown]
-        page = render_gallery(seen, names, chosen, typical, scale, first_row=1, advice=_ADVICE)
+        names = np.array(named.classes, object)[labels.y.numpy()]
+        seen, scale = (
+            raw if request.image else data.table[shown],
+            getattr(inputs.encoder, "scale", None),
+        )
+        page = render_gallery(
+            seen, names, chosen, typical, scale, data.table.index.to_numpy(), _ADVICE
+        )
         with atomic_folder(request.out) as staging:
             write_table(rows, staging / SHEET)
             (staging / PAGE).write_text(page, encoding="utf-8")
     folds = None if request.split else 5  # so that every answer is both tested and trained on
     command = fit_command(replace(request, aux=aux or ["aux"], aux_file=sheet, folds=folds))
-    known = dict(zip(data.groups, labels.counts.sum(0).tolist(), strict=True)) if aux else {}
+    known = dict(zip(named.groups, labels.counts.sum(0).tolist(), strict=True)) if aux else {}
     return len(chosen), known, command

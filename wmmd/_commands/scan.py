@@ -10,112 +10,142 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from torch import Tensor
 
-from .._audit.candidates import MAX_CANDIDATES, typed_column, with_measures
+from .._audit.any_scores import options_for_scores
+from .._audit.candidates import MAX_CANDIDATES, Typed, raw_kind, typed_columns
 from .._audit.scan import Scan, scan_named
-from .._audit.verdict import list_names
-from .fit import Request, fit_command, read_request, request_inputs
-from .roles import LabelledTable, input_measures, is_test_row, joint_strata
+from .fit import encoded, request_encoder
+from .request import Request, fit_command
+from wmmd._commands.roles import (
+    LabelledTable,
+    giveaways,
+    input_measures,
+    is_test_row,
+    joint_strata,
+    read_inputs,
+    read_request,
+    usable_columns,
+)
 from .scores import read_scores
 from .study import Plan, out_of_fold
 from .._estimators.classifier import InvariantClassifier
 from .._estimators.regressor import InvariantRegressor
-from .._files.numbers import decimal_mark
+from .._files.questions import list_names
 from .._files.spellings import fold
 from .._files.tables import columns_named
 from ..files import atomic_folder, write_json
-from ..method.weights import MAX_CELLS
 
 # %% ../../nbs/5_app/34_scan_command.ipynb #d604ae64
-def _without_test_rows(data: LabelledTable, split: str | None) -> tuple[LabelledTable, list[str]]:
-    used = np.flatnonzero(~is_test_row(data.table, split))
-    if not (left_out := len(data.table) - len(used)):
-        return data, []
+def _without_test_rows(data: LabelledTable) -> LabelledTable:
+    used, split = np.flatnonzero(~is_test_row(data)), data.request.split
     if not len(used):
         raise ValueError(f"column {split!r} marks every row for the test")
-    note = f"The {left_out:,} test rows of column {split!r} were left out."
-    return replace(data, **vars(data.at(used)), table=data.table.iloc[used]), [note]
+    if left_out := len(data.rows) - len(used):
+        data.reading.say(f"The {left_out:,} test rows of column {split!r} were left out.")
+    return replace(data, rows=data.rows[used], each=[data.each[0].at(used)])
 
 # %% ../../nbs/5_app/34_scan_command.ipynb #a13583c1
 _FOLDS = 3
 
 
-def _plain_scores(request: Request, data: LabelledTable) -> tuple[Tensor, list[str]]:
-    inputs = request_inputs(request, data.table, np.zeros(len(data.table), bool))
-    kind = InvariantRegressor if data.is_quantity else InvariantClassifier
+def _plain_scores(data: LabelledTable, raw: Any) -> Tensor:
+    request = data.request
+    inputs = encoded(request_encoder(data), raw, np.zeros(len(data.rows), bool), request.progress)
+    kind = InvariantRegressor if data.each[0].is_quantity else InvariantClassifier
     model = kind(method="plain", random_state=request.seed, encoder=inputs.encoder)
-    plan = Plan.in_folds(joint_strata([data]), _FOLDS, request.seed)
+    plan = Plan.in_folds(joint_strata(data.each), _FOLDS, request.seed)
     logging.getLogger("wmmd").info("training a plain model")
-    ((scores, _),) = out_of_fold(model, inputs, [data], plan)
-    note = f"The scores are a plain model's, out of {_FOLDS} folds."
-    return scores[plan.test.argsort()], [note, *inputs.notes]
+    ((scores, _),) = out_of_fold(model, inputs, data.each, plan)
+    data.reading.say(f"The scores are a plain model's, out of {_FOLDS} folds.")
+    return scores[plan.test.argsort()]
 
 # %% ../../nbs/5_app/34_scan_command.ipynb #7befec44
-def _candidate_names(request: Request, data: LabelledTable, scores: Sequence[str]) -> list[str]:
-    taken = columns_named(data.table, [*request.labels, *request.other_columns, *scores])
-    predicted = {"prediction", *(f"p_{fold(name)}" for name in data.classes)} if scores else set()
-    return [name for name in data.table if name not in taken and fold(name) not in predicted]
+def _free_columns(data: LabelledTable, has_scores: bool) -> list[str]:
+    ours = (
+        {"prediction", *(f"p_{fold(name)}" for name in data.each[0].classes)}
+        if has_scores
+        else set()
+    )
+    ours |= {"file"} if data.request.table.is_dir() else set()
+    return [name for name in data.spare if fold(name) not in ours]
 
-# %% ../../nbs/5_app/34_scan_command.ipynb #06241cc0
-def _likely_metadata(table: pd.DataFrame, decimal: str | None) -> tuple[list[str], str]:
-    """The columns to keep from the model when none was named, and a note."""
-    names = [name for name, cells in table.items() if typed_column(cells, decimal)[0] != "number"]
-    if not 0 < len(names) < table.shape[1]:
+
+def _candidates(
+    data: LabelledTable, free: list[str], named: list[str], needs_features: bool
+) -> Typed:
+    if taken := [name for name in named if name not in free]:
+        why = ": it is the unit, unless you give --no-unit" if taken[0] in data.unit_columns else ""
+        raise ValueError(f"column {taken[0]!r} is given two roles{why}")
+    by_kind = needs_features and not named
+    if len(names := named or free) > MAX_CANDIDATES and not by_kind:
         raise ValueError(
-            "name the columns to suspect with --candidate: a model is trained on the others. Or give"
-            " --score, --image or --text"
+            f"{len(names):,} candidates are over the limit of {MAX_CANDIDATES:,}: name some with --candidate"
         )
-    return names, (
-        f"The categories and dates were scanned, and kept from the model: {list_names(names, 20)}."
+    typed = typed_columns(data.table[names], data.reading)
+    if not by_kind:
+        return typed
+    typed = {name: own for name, own in typed.items() if own[0] != "number"}
+    if not 0 < len(typed) < min(len(names), MAX_CANDIDATES + 1):
+        data.reading.ask(
+            "Name the columns to suspect with --candidate: a model is trained on the others. Or give"
+            " --score, --image or --text."
+        )
+    data.reading.say(
+        f"The categories and dates were scanned, and kept from the model: {list_names(list(typed) or [''], 20)}."
         " To scan others, name them with --candidate."
     )
+    return typed
 
+# %% ../../nbs/5_app/34_scan_command.ipynb #29bacd3f
+def _next_fit(data: LabelledTable, features: list[str], aux: str, kind: str) -> str | None:
+    """`features` are the columns that a model of the table may learn from."""
+    request = replace(data.request, aux=[aux], bins=None if kind == "category" else 4)
+    request = replace(request, task="regression" if data.each[0].is_quantity else request.task)
+    if request.image or request.text:
+        return fit_command(request)
+    features = [name for name in features if name != aux]
+    for name in features:
+        if raw := raw_kind(data.table[name]):
+            column: dict[str, Any] = {raw: name}
+            return fit_command(replace(request, **column))
+    columns = usable_columns(replace(data, reading=replace(data.reading, notes=[])), features)
+    if not (used := set(columns) - set(giveaways(data, columns))):
+        return None
+    left_out = [name for name in data.table if name not in {*used, aux, *data.roles}]
+    return fit_command(replace(request, ignore=tuple(left_out), keep=tuple(used & {*request.keep})))
 
+# %% ../../nbs/5_app/34_scan_command.ipynb #06241cc0
 def scan_table(request: Request, scores: Sequence[str], candidates: Sequence[str]) -> Scan:
     """Scan the columns `candidates`, or all. With no columns of `scores`, train a model first."""
     if scores and request.split:
         raise ValueError("--score takes no --split: give only rows that the model never saw")
-    request, (data,) = read_request(request, MAX_CELLS if len(scores) > 1 else 0)
-    data, notes = _without_test_rows(data, request.split)
-    table, is_table = data.table, not (request.image or request.text)
-    unused = _candidate_names(request, data, scores)
-    if request.table.is_dir():
-        unused = [name for name in unused if name != "file"]
-    named = list(dict.fromkeys(columns_named(table, candidates)))
-    if taken := [name for name in named if name not in unused]:
-        raise ValueError(f"column {taken[0]!r} is given two roles")
-    decimal, scanned = request.decimal or decimal_mark(table), named or unused
-    if is_table and not (scores or named):
-        scanned, note = _likely_metadata(table[unused], decimal)
-        notes.append(note)
-    if len(scanned) > MAX_CANDIDATES:
-        raise ValueError(
-            f"{len(scanned):,} candidates are over the limit of {MAX_CANDIDATES:,}: name some with --candidate"
-        )
-    measures = input_measures(table, request.table, request.image, request.text, request.progress)
-    frame = with_measures(table[scanned], measures)
-    if scores:
-        values, _ = read_scores(table, scores, decimal)
+    options = options_for_scores(request.label_options, len(scores)) if len(scores) > 1 else None
+    data = _without_test_rows(read_request(request, scores, options))
+    request, reading = data.request, data.reading
+    is_table = not (request.image or request.text)
+    free = _free_columns(data, bool(scores))
+    named = list(dict.fromkeys(columns_named(data.table, candidates)))
+    typed = _candidates(data, free, named, needs_features=is_table and not scores)
+    if scores and is_table:
+        data, raw = data.with_copies(data.table[[*columns_named(data.table, scores), *typed]]), None
     else:
-        values, more = _plain_scores(replace(request, ignore=(*request.ignore, *scanned)), data)
-        notes += more
-
-    def command(aux: str, kind: str) -> str:
-        roles = columns_named(table, [*request.labels, *request.other_columns])
-        features = [name for name in unused if name not in named]
-        left_out = [name for name in table if is_table and name not in [*roles, *features, aux]]
-        changes: dict = {"aux": [aux], "ignore": (*request.ignore, *left_out)}
-        changes |= {"bins": None if kind == "category" else 4}
-        changes |= {"task": "regression" if data.is_quantity else request.task}
-        return fit_command(replace(request, **changes))
-
-    found = scan_named(values, data, frame, request.seed, command, decimal)
-    return replace(found, notes=[*found.notes, *notes])
+        data, raw = read_inputs(data, [name for name in free if name not in typed])
+    given = read_scores(data, scores)[0] if scores else None
+    reading.finish()
+    measures = input_measures(
+        data.table, request.table, request.image, request.text, request.progress
+    )
+    new = measures.set_axis(data.table.index).drop(columns=list(typed), errors="ignore")
+    typed |= typed_columns(new, replace(reading, decimal="."))
+    values = _plain_scores(data, raw) if given is None else given
+    command = partial(_next_fit, data, [name for name in free if name not in named])
+    return scan_named(values, data.each[0], typed, request.seed, command, reading.notes)
 
 
 def write_scan(found: Scan, folder: Path) -> None:

@@ -7,24 +7,22 @@ __all__ = ['predict_table', 'read_scores', 'audit_table']
 
 # %% ../../nbs/5_app/26_scores.ipynb #78d30a56
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from .._audit.any_scores import Options, audit_named, score_table
+from .._audit.any_scores import Options, audit_named, options_for_scores, score_table
 from .._audit.verdict import TOLERANCE
-from .roles import read_labels
+from .request import Request
+from .roles import LabelledTable, read_request
 from .._estimators.classifier import has_several_labels, load, predict_with_proba
 from .._estimators.regressor import InvariantRegressor, predict_quantity
-from .._files.numbers import decimal_mark, numbers
+from .._files.numbers import numbers
 from .._files.spellings import fold
 from .._files.tables import columns_named
-from .._search.additive import with_aux_mode
-from ..method.groups import NamedLabels
-from ..method.weights import MAX_CELLS
 
 if TYPE_CHECKING:
     from wmmd._report.report import Report
@@ -48,6 +46,7 @@ def predict_table(
     *,
     column: str | None = None,
     allow_mismatch: bool = False,
+    date_order: str | None = None,
 ) -> pd.DataFrame:
     """The rows of a table or folder in order, with `prediction` and a `p_<class>` for each class.
 
@@ -57,58 +56,37 @@ def predict_table(
     """
     model = load(folder).set_params(verbose=progress)
     table, x = model.featuriser_.read_file(path, column, decimal)
+    table.attrs["date_order"] = date_order
     added = _added_columns(model, x, allow_mismatch or model.allow_mismatch)
     ours = set(map(fold, added))
     table.columns = [f"{name} (input)" if fold(name) in ours else name for name in table]
     return pd.concat([table, pd.DataFrame(added, table.index)], axis=1)
 
 # %% ../../nbs/5_app/26_scores.ipynb #d2b6d9da
-def read_scores(
-    table: pd.DataFrame, names: Sequence[str], decimal: str | None
-) -> tuple[Tensor, list]:
+def read_scores(data: LabelledTable, names: Sequence[str]) -> tuple[Tensor, list]:
     """The scores in these columns, and the columns' names."""
-    decimal = decimal or decimal_mark(table)
-    columns = [numbers(table[name], decimal, required=True) for name in columns_named(table, names)]
-    return score_table(pd.concat(columns, axis=1))
+    with data.reading.gathering():
+        columns = [
+            numbers(data.table[name], data.reading.decimal)
+            for name in columns_named(data.table, names)
+        ]
+        return score_table(pd.concat(columns, axis=1))
+    return score_table(np.zeros((len(data.rows), len(names))))  # for now: a question is open
 
 
 def audit_table(
-    path: Path,
-    label: str | Sequence[str],
-    aux: Sequence[str],
-    score: Sequence[str],
-    positive: str | None = None,
+    request: Request,
+    scores: Sequence[str],
     threshold: float | None = None,
-    decimal: str | None = None,
-    *,
-    group: str | None = None,
-    bins: int | None = None,
     tolerance: float = TOLERANCE,
-    seed: int = 0,
-    task: str | None = None,
-    aux_mode: str = "auto",
 ) -> "Report":
-    """Audit the scores in a table. Rows with one value in the column `group` are one unit."""
+    """Audit the columns `scores` of a table."""
     from wmmd._report.report import Report  # with matplotlib, which prediction does without
 
-    alone = positive if len(score) == 1 else None  # one score is one class against the rest
-    each = read_labels(
-        path,
-        label,
-        aux,
-        score,
-        unit=group,
-        bins=bins,
-        decimal=decimal,
-        positive=alone,
-        task=task,
-        max_cells=0 if len(score) == 1 else MAX_CELLS,  # one score can't serve many classes
-    )
-    table, roles, known = each[0].table, each[0].roles, each[0].notes
-    scores = read_scores(table, score, decimal)
-    each = [replace(data, notes=[]) for data in each]  # they have been warned of
-    settled = [(with_aux_mode(data, aux_mode, NamedLabels.check_size), data.roles) for data in each]
-    options = Options(threshold, seed, positive, tolerance)
-    found = audit_named(*scores, settled, options)
-    title = f"Do the scores in {path.name} depend on {roles.aux}?"
-    return Report(title, {"model": found}, [*found.notes, *known])
+    given = options_for_scores(request.label_options, len(scores) // len(request.labels))
+    data = read_request(request, scores, given)
+    values, columns = read_scores(data, scores)
+    options = Options(threshold, request.seed, tolerance, request.aux_mode, given.positive)
+    found = audit_named(values, columns, data.with_copies(values).each, options, data.reading)
+    title = f"Do the scores in {request.table.name} depend on {data.each[0].roles.aux}?"
+    return Report(title, {"model": found}, list(found.notes))

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['STILL_LEAKS', 'check_shared_parameters', 'inputs_and_features', 'numeric_features', 'candidate_table',
-           'InvariantEstimator', 'unchecked_scores']
+           'InvariantEstimator', 'unchecked_scores', 'mismatches']
 
 # %% ../../nbs/5_app/06_estimator.ipynb #183b08ca
 import json
@@ -22,19 +22,19 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
-from .arguments import Part, validation_cautions
+from .arguments import GivenInputs, check_validation_rows
 from .store import MODEL_FORMAT, MODEL_VERSION, write_model
-from .._featurisers.cautions import identifier_cautions
 from .._featurisers.encoders import encoder_featuriser, restore_featuriser
-from .._featurisers.mismatches import report_mismatches
+from .._featurisers.mismatches import Mismatch, report_mismatches
 from .._featurisers.passthrough import Passthrough
 from .._featurisers.tabular import ArrayFeaturiser, Featuriser, State, TableFeaturiser
-from .._files.frames import as_pandas, concatenate_rows, frame_library
+from .._files.frames import as_pandas, concatenate_rows, frame_library, row_count
 from .._search.additive import check_aux_mode
 from .._search.correction import Readout
 from .._search.search import SearchResult, restore_ensemble
 from ..device import using_device
 from ..files import check_version
+from ..method.weights import Labels
 
 # %% ../../nbs/5_app/06_estimator.ipynb #c663237c
 def check_shared_parameters(model: Any) -> None:
@@ -61,8 +61,17 @@ def _is_raw(X: Any) -> bool:
     return isinstance(first, str | PathLike) or hasattr(first, "getbands")
 
 
-def _featuriser_for(model: Any, X: Any) -> Featuriser:
-    library, X = frame_library(X), as_pandas(X)
+def _our_featuriser(given: GivenInputs) -> TableFeaturiser:
+    frame = as_pandas(given.parts[0]).drop(columns=list(given.unit_columns))
+    if not (featuriser := TableFeaturiser.from_frame(frame, given.units)).columns:
+        raise ValueError(
+            "X has only identifiers or free text. For texts or images, give an encoder"
+        )
+    return featuriser
+
+
+def _featuriser_for(model: Any, given: GivenInputs) -> Featuriser:
+    library, X = frame_library(given.parts[0]), as_pandas(given.parts[0])
     if model.encoder is not None:
         return encoder_featuriser(model.encoder, X, model.image_size)
     if isinstance(X, str | PathLike) or (model.estimator is None and _is_raw(X)):
@@ -70,22 +79,26 @@ def _featuriser_for(model: Any, X: Any) -> Featuriser:
     if not (isinstance(X, pd.DataFrame) and X.size):
         return ArrayFeaturiser() if model.estimator is None else Passthrough()
     if model.estimator is None:
-        return TableFeaturiser.from_frame(X)
+        return _our_featuriser(given)
     return Passthrough(names=tuple(X) if X.columns.is_unique else (), library=library)
 
 
-def _fallback_for(model: Any, X: Any) -> Featuriser | None:
+def _fallback_for(model: Any, given: GivenInputs) -> Featuriser | None:
     """Our features, if a user's estimator was given a frame with text or missing values."""
-    X = as_pandas(X)
+    X = as_pandas(given.parts[0])
     if model.estimator is None or model.encoder is not None or not isinstance(X, pd.DataFrame):
         return None
     all_numbers = X.select_dtypes("number").shape == X.shape and X.notna().all(axis=None)
-    return None if all_numbers else TableFeaturiser.from_frame(X)
+    return (
+        None
+        if all_numbers
+        else TableFeaturiser.from_frame(X.drop(columns=list(given.unit_columns)), given.units)
+    )
 
 # %% ../../nbs/5_app/06_estimator.ipynb #6eb900dd
-def inputs_and_features(model: Any, X: Any) -> tuple[Any, Tensor]:
+def inputs_and_features(model: Any, given: GivenInputs) -> tuple[Any, Tensor]:
     """`X` as an unfitted `model` would read it, and its features."""
-    inputs, _ = model._read_inputs([Part(X, None, None)])
+    inputs = model._read_inputs(given)
     return inputs[0], model._features(inputs)
 
 # %% ../../nbs/5_app/06_estimator.ipynb #9512f6e6
@@ -97,9 +110,7 @@ def numeric_features(x: Any) -> Tensor | None:
         return None
     try:
         featuriser = TableFeaturiser.from_frame(frame := pd.DataFrame(x))
-        parsed = featuriser.validate(frame)
-        has_text = identifier_cautions(featuriser.columns, parsed)
-        return None if has_text else featuriser.transform(parsed)
+        return None if featuriser.identifiers else featuriser.transform(featuriser.validate(frame))
     except (ValueError, TypeError):  # the estimator may take what we can't
         return None
 
@@ -136,18 +147,19 @@ class InvariantEstimator(BaseEstimator):
     __metadata_request__fit = {"aux": True}  # an estimator that needs aux always asks for it
     task: ClassVar[str]
 
-    def _read_inputs(self, parts: list[Part]) -> tuple[list, list[str]]:
-        return self._fit_featuriser(_featuriser_for(self, parts[0].X), parts)
+    def _read_inputs(self, given: GivenInputs) -> list:
+        return self._fit_featuriser(_featuriser_for(self, given), given)
 
-    def _fit_featuriser(self, featuriser: Featuriser, parts: list[Part]) -> tuple[list, list[str]]:
-        """Each part's validated inputs, and any caution about the validation rows."""
+    def _fit_featuriser(self, featuriser: Featuriser, given: GivenInputs) -> list:
+        """Each part's validated inputs."""
         for name in _LEARNED:
             self.__dict__.pop(name, None)
         self.__dict__.update(featuriser.attributes())
-        inputs = [self._validate(featuriser, part.X, reset=part is parts[0]) for part in parts]
-        cautions = validation_cautions(featuriser.check_validation(*inputs)) if inputs[1:] else []
+        inputs = [self._validate(featuriser, X, reset=k == 0) for k, X in enumerate(given.parts)]
+        if given.are_apart:
+            check_validation_rows(featuriser.check_validation(*inputs), given.parts)
         self.featuriser_ = featuriser.fit(inputs)
-        return inputs, cautions
+        return inputs
 
     def _validate(self, featuriser: Featuriser, X: Any, reset: bool = False) -> Any:
         return featuriser.validate(as_pandas(X), partial(validate_data, self, reset=reset))
@@ -155,26 +167,28 @@ class InvariantEstimator(BaseEstimator):
     def _searched(
         self,
         search: Callable[[list], _Found],
-        parts: list[Part],
-        read: tuple[list, list[str]],
-        strata: Sequence[Tensor],
+        given: GivenInputs,
+        inputs: list,
+        strata: Sequence[Labels],
     ) -> tuple[_Found, list[str]]:
-        """What `search` finds on the inputs that were `read`, and the notes on them."""
+        """What `search` finds on the validated `inputs`, and the notes on them."""
+        if (rows := sum(map(row_count, inputs))) != len(strata[0]):
+            raise ValueError(f"there are {rows} rows and {len(strata[0])} labels")
 
-        def attempt(inputs: list, cautions: list[str]) -> tuple[_Found, list[str]]:
-            more = [caution for y in strata for caution in self.featuriser_.cautions(inputs, y)]
-            cautions = list(dict.fromkeys(cautions + more))
+        def attempt(inputs: list) -> tuple[_Found, list[str]]:
+            each = (self.featuriser_.cautions(inputs, labels.y_once_a_unit) for labels in strata)
+            cautions = list(dict.fromkeys(caution for own in each for caution in own))
             for caution in cautions:
                 warnings.warn(caution, stacklevel=4)
             return search(inputs), self.featuriser_.notes() + cautions
 
         try:
-            return attempt(*read)
+            return attempt(inputs)
         except Exception as first_error:  # a user's estimator has errors of its own
-            if (fallback := _fallback_for(self, parts[0].X)) is None:
+            if (fallback := _fallback_for(self, given)) is None:
                 raise
             try:
-                found, notes = attempt(*self._fit_featuriser(fallback, parts))
+                found, notes = attempt(self._fit_featuriser(fallback, given))
             except Exception:
                 raise first_error from None
         return found, [*notes, _FELL_BACK.format(type(self.estimator).__name__)]
@@ -185,11 +199,13 @@ class InvariantEstimator(BaseEstimator):
             self.n_features_in_ = x.shape[1]
         return x
 
-    def _checked_scores(self, X: Any, allow_mismatch: bool) -> Tensor:
+    def _checked_scores(self, X: Any, allow_mismatch: bool | None) -> Tensor:
+        """With `allow_mismatch=None` the rows are not held to those of training."""
         check_is_fitted(self)
         with using_device(self.device):
             inputs = self._validate(self.featuriser_, X)
-            report_mismatches(self.featuriser_.check(inputs, self._logits), allow_mismatch)
+            if allow_mismatch is not None:
+                report_mismatches(self.featuriser_.check(inputs, self._logits), allow_mismatch)
             return self._logits(inputs)
 
     def _logits(self, inputs: Any) -> Tensor:
@@ -279,5 +295,9 @@ class InvariantEstimator(BaseEstimator):
 
 # %% ../../nbs/5_app/06_estimator.ipynb #5af62d3d
 def unchecked_scores(model: InvariantEstimator, X: Any) -> Tensor:
+    return model._checked_scores(X, None)
+
+
+def mismatches(model: InvariantEstimator, X: Any) -> list[Mismatch]:
     with using_device(model.device):
-        return model._logits(model._validate(model.featuriser_, X))
+        return model.featuriser_.check(model._validate(model.featuriser_, X), model._logits)

@@ -15,10 +15,8 @@ from sklearn.base import RegressorMixin
 
 from wmmd._estimators.arguments import (
     NO_AUX,
-    TrainingLabels,
-    quantity_labels,
-    row_count,
-    split_parts,
+    quantity_problem,
+    read_arguments,
 )
 from wmmd._estimators.base import (
     STILL_LEAKS,
@@ -26,13 +24,16 @@ from wmmd._estimators.base import (
     candidate_table,
     check_shared_parameters,
 )
-from .._files.frames import as_numpy
+from .._files.frames import as_numpy, check_indexes
+from .._files.questions import Reading
 from .._search.learners import Learner
 from .._search.methods import Method
 from .._search.regression import REGRESSION_METHODS, Regression
 from .._search.regressors import CopiesLearner, RegressionLearner
 from .._search.search import SearchResult, cross_fit, select
 from ..device import using_device
+from ..method.groups import NamedLabels
+from ..method.labels import LabelOptions
 from ..method.weights import seeded
 
 # %% ../../nbs/5_app/04_regressor.ipynb #a27550bb
@@ -104,19 +105,24 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         units: Any = None,
         *,
         bins: int | None = None,
+        missing: Any = None,
     ) -> Self:
         """As `InvariantClassifier.fit`, with one number a row in `y`."""
         with using_device(self.device):
             method = regression_method(self)
-            parts, units = split_parts(X, y, aux, validation, units)
-            read = self._read_inputs(parts)
-            data = quantity_labels(parts, list(map(row_count, read[0])), units, bins, self.aux_mode)
+            options, reading = LabelOptions("regression", bins, missing=missing), Reading()
+            given = read_arguments(X, y, aux, validation, units, options, reading)
+            chosen = reading.finish()
+            inputs = self._read_inputs(given.X)
+            data = quantity_problem(given.each[0], self.aux_mode)
             if len(data.groups) == 1 and method.corrected:
                 method = REGRESSION_METHODS["plain"]
                 data.notes.append(NO_AUX)
                 warnings.warn(NO_AUX, stacklevel=2)
-            strata = [Regression().strata(data.labels).y]
-            result, notes = self._searched(partial(self._search, data, method), parts, read, strata)
+            strata = [Regression().strata(data.labels)]
+            result, notes = self._searched(
+                partial(self._search, data, method), given.X, inputs, strata
+            )
         if result.selection.invariant is False:
             warnings.warn(STILL_LEAKS, stacklevel=2)
         table = candidate_table(result).drop(columns=_OF_NETWORKS)
@@ -124,10 +130,10 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         self.candidates_ = table.rename(columns={"auroc": "concordance"})
         self.tradeoff_ = result.tradeoff
         self.invariant_ = result.selection.invariant
-        self.notes_ = result.notes + notes + data.notes
+        self.notes_ = result.notes + chosen + notes + data.notes
         return self
 
-    def _search(self, data: TrainingLabels, method: Method, inputs: list) -> SearchResult:
+    def _search(self, data: NamedLabels, method: Method, inputs: list) -> SearchResult:
         x, y = self._features(inputs), data.labels.y
         learner: Learner
         if self.estimator is None:
@@ -144,6 +150,11 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         """The label of each row."""
         return predict_quantity(self, X, self.allow_mismatch)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The R² of `predict`."""
+        check_indexes(X=X, y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight)
 
-def predict_quantity(model: InvariantRegressor, X: Any, allow_mismatch: bool) -> np.ndarray:
+
+def predict_quantity(model: InvariantRegressor, X: Any, allow_mismatch: bool | None) -> np.ndarray:
     return model._checked_scores(X, allow_mismatch)[:, 0].numpy()

@@ -18,14 +18,20 @@ from sklearn.linear_model import RidgeCV
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .arguments import NO_AUX, Part, quantity_labels, split_parts, training_labels
+from wmmd._estimators.arguments import (
+    NO_AUX,
+    quantity_problem,
+    read_arguments,
+)
 from .._files.frames import as_numpy, as_pandas, frame_library, in_library
+from .._files.questions import Reading
 from .._search.additive import indicators, with_aux_mode
 from .._search.contrasts import Contrasts
 from .._search.erasure import Eraser, fit_eraser
 from .._search.regression import Regression
 from ..files import check_version
-from ..method.groups import NamedLabels, check_task, looks_like_quantity
+from ..method.groups import NamedLabels
+from ..method.labels import LabelOptions
 from ..method.offsets import check_connected
 from ..method.weights import Labels, seeded, stratified_folds
 
@@ -113,19 +119,10 @@ def _probe_notes(probe: pd.DataFrame) -> list[str]:
     ]
 
 # %% ../../nbs/5_app/05_remover.ipynb #314cc3b2
-def _labels(part: Part, rows: int, units: Any, bins: int | None, model: Any) -> NamedLabels:
-    check_task(model.task)
-    if model.task == "regression" or (model.task is None and looks_like_quantity(part.y)):
-        found = quantity_labels([part], [rows], units, bins, model.aux_mode)
-        values = found.labels.y.unique()
-        if model.task is None and values[0] in (0, 1) and (values.diff() == 1).all():
-            found.notes.append(
-                "y is taken as a quantity. If it has classes, give task='classification'."
-            )
-            warnings.warn(found.notes[-1], stacklevel=3)
-        return found
-    data = training_labels([part], [rows], units, bins)
-    data = with_aux_mode(data, model.aux_mode, NamedLabels.check_size)
+def _usable(data: NamedLabels, aux_mode: str) -> NamedLabels:
+    if data.is_quantity:
+        return quantity_problem(data, aux_mode)
+    data = with_aux_mode(data, aux_mode, NamedLabels.check_size)
     data.check_size()
     if not data.columns:
         check_connected(data.labels, data.classes, data.groups)
@@ -160,18 +157,29 @@ class ShortcutRemover(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.aux_mode = aux_mode
 
     def fit(
-        self, X: Any, y: Any = None, aux: Any = None, units: Any = None, *, bins: int | None = None
+        self,
+        X: Any,
+        y: Any = None,
+        aux: Any = None,
+        units: Any = None,
+        *,
+        bins: int | None = None,
+        missing: Any = None,
     ) -> Self:
-        """Fit to numbers with no missing values. `aux`, `units` and `bins` are the classifier's."""
-        (part,), units = split_parts(X, y, aux, None, units)
-        x = self._numbers(as_pandas(part.X), reset=True)
-        data = _labels(part, len(x), units, bins, self)
+        """Fit to numbers with no missing values. The other arguments are the classifier's."""
+        options, reading = LabelOptions(self.task, bins, missing=missing), Reading()
+        given = read_arguments(X, y, aux, None, units, options, reading)
+        if given.names:
+            raise ValueError("the remover takes one label at a time: give one column of y")
+        chosen = reading.finish()
+        x = self._numbers(as_pandas(given.X.parts[0]), reset=True)
+        data = _usable(given.each[0], self.aux_mode)
         self._centre, self._readers, self.directions_ = fit_eraser(x, data.labels)
         self.probe_ = probe_table(x, data.labels, seeded(self.random_state))
         if len(data.groups) == 1:
             warnings.warn(NO_AUX, stacklevel=2)
         removed = f"{len(self.directions_)} of {x.shape[1]} directions were removed."
-        self.notes_ = [removed, *_probe_notes(self.probe_), *data.notes]
+        self.notes_ = [removed, *_probe_notes(self.probe_), *chosen, *data.notes]
         return self
 
     def transform(self, X: Any) -> Any:

@@ -17,7 +17,7 @@ from ..files import DamagedFile, digest, read_json, read_tensors, write_json, wr
 
 # %% ../../nbs/5_app/07_store.ipynb #3ec1d762
 MODEL_FORMAT = "wmmd-model"
-MODEL_VERSION = 4
+MODEL_VERSION = 5
 
 
 def _weights_file(folder: Path, sha256: str) -> Path:

@@ -8,6 +8,7 @@ __all__ = ['FEATURISERS', 'EncoderFeaturiser', 'as_picture', 'ImageFeaturiser', 
 
 # %% ../../nbs/4_data/20_encoders.ipynb #78d30a56
 import copy
+import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -90,7 +91,7 @@ def _entries(X: Any, column: str | None) -> list:
             raise ValueError(f"an encoder takes one column, and X has {X.shape[1]}")
         X = X.iloc[:, 0] if X.shape[1] == 1 else X[find_column(X, str(column))]
         if column is not None and fold(X.name) != fold(column):
-            warnings.warn(f"Column {X.name!r} is read as the model's {column!r}.", stacklevel=2)
+            logging.getLogger("wmmd").info("Column %r is read as the model's %r.", X.name, column)
     if len(X) == 0:
         raise ValueError("X has no rows")
     return list(X[:, 0] if isinstance(X, np.ndarray) and X.shape[1:] == (1,) else X)

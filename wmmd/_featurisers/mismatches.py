@@ -55,6 +55,7 @@ class _Check:
     column: Column
     index: pd.Index
     level: float
+    by_chance: list[str]  # oddities that are too few to matter
 
     def exceeds(self, odd: np.ndarray, usual: float) -> bool:
         return exceeds_training(odd, usual, self.column.rows, self.level)
@@ -69,7 +70,7 @@ class _Check:
         if is_sure or self.exceeds(odd, usual):
             return [Mismatch(message, max(0, odd.mean() - usual))]
         if not usual:
-            logging.getLogger("wmmd").info("column %r: %s", self.column.name, message)
+            self.by_chance.append(f"column {self.column.name!r}: {message}")
         return []
 
     def missing(self, missing: np.ndarray, usual: float) -> list[Mismatch]:
@@ -176,7 +177,7 @@ def is_in_range(column: Column, least: float, most: float) -> bool:
 
 def _was_constant(column: Column) -> bool:
     if column.categories is not None:
-        return len(column.categories) == 1
+        return len(column.categories) <= 1 and not column.new
     return column.gaps == 1 or (column.gaps == 0 and column.low == column.high)
 
 
@@ -185,16 +186,20 @@ def column_mismatches(
 ) -> list[Mismatch]:
     """How these columns, of `width` in all, differ from what training saw."""
     mismatches = []
+    by_chance: list[str] = []
     for column, read in zip(columns, cells, strict=True):
         if _was_constant(column) or is_in_range(column, read.values.min(), read.values.max()):
             continue
-        check = _Check(column, index, FALSE_ALARMS / (2 * width))
+        check = _Check(column, index, FALSE_ALARMS / (2 * width), by_chance)
         if found := (_in_numbers if column.categories is None else _in_categories)(check, read):
             message = f"column {column.name!r}: {'; '.join(one.message for one in found)}"
-            excess = sum(one.excess for one in found)
+            excess = 0 if column.dates else sum(one.excess for one in found)  # time goes on
             mismatches.append(
                 Mismatch(message, excess, any(f.is_fatal for f in found), column.name)
             )
+    if by_chance:
+        more = f", and {len(by_chance) - 1:,} more such oddities" * (len(by_chance) > 1)
+        logging.getLogger("wmmd").info("%s%s. Chance explains that.", by_chance[0], more)
     return mismatches
 
 # %% ../../nbs/4_data/13_mismatches.ipynb #b59d3e7f

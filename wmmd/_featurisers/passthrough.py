@@ -17,7 +17,7 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from .columns import MAX_REMEMBERED, Column
+from .columns import MAX_REMEMBERED, MIN_ROWS, Column
 from .mismatches import Mismatch
 from .tabular import ArrayFeaturiser, Featuriser, State, TableFeaturiser
 from .._files.frames import as_numpy, concatenate_rows, in_library
@@ -124,9 +124,13 @@ class Passthrough(Featuriser):
             return replace(self, watcher=ArrayFeaturiser().fit([X]))
         if not (isinstance(X, pd.DataFrame) and len(names := _plain_columns(X))):
             return self
+        watcher = TableFeaturiser.from_frame(X[names])
+        names = [name for name in names if str(name) not in watcher.identifiers]
         words = {name: X[name].value_counts() for name in names if X[name].dtype.kind == "O"}
-        categories = {name: list(n.index[n > 0][:MAX_REMEMBERED]) for name, n in words.items()}
-        return replace(self, watcher=TableFeaturiser.from_frame(X[names]), categories=categories)
+        categories = {
+            name: list(n.index[n >= MIN_ROWS][:MAX_REMEMBERED]) for name, n in words.items()
+        }
+        return replace(self, watcher=watcher if names else None, categories=categories)
 
     def check(self, inputs: Any, score: Callable[[Any], Tensor] | None = None) -> list[Mismatch]:
         if not isinstance(inputs, pd.DataFrame):

@@ -20,13 +20,18 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from .cautions import column_cautions, identifier_cautions, reading_notes
+from wmmd._featurisers.cautions import (
+    column_cautions,
+    is_identifier,
+    reading_notes,
+)
 from .columns import Column, Entries, ParsedTable, column_features, with_cap
 from .mismatches import Mismatch, column_mismatches, is_in_range, likely_mark
+from .._files.dates import date_order
 from .._files.formats import vector_columns
 from .._files.frames import as_numpy
-from .._files.numbers import DecimalMark, as_measurement, decimal_mark, proven_marks
-from .._files.spellings import MAX_CODES
+from .._files.numbers import DecimalMark, decimal_mark, proven_marks
+from .._files.questions import list_names
 from .._files.tables import column_finder, read_table, without_duplicates
 
 # %% ../../nbs/4_data/15_featurisers.ipynb #05ea6d0f
@@ -171,17 +176,20 @@ def _columns_of(frame: pd.DataFrame) -> dict[Any, pd.Series]:
     return without_duplicates(_flattened(frame), "X", key=str)
 
 # %% ../../nbs/4_data/15_featurisers.ipynb #94dc03bf
-def _first_reading(cells: pd.Series, decimal: DecimalMark) -> Entries:
-    if pd.api.types.is_numeric_dtype(cells.dtype):
-        return Entries.as_numbers(cells)
+_MAX_CODES = 20  # distinct strings; more of them, if they are numbers, are no set of categories
+
+
+def _first_reading(cells: pd.Series, decimal: DecimalMark, order: str | None) -> Entries:
+    if cells.dtype.kind != "O" or cells.dtype == "category":
+        return Entries.of(cells)
     text = Entries.as_text(cells)
     names = text.names or []
-    if cells.dtype != "category" and len(names) > MAX_CODES + 1:
-        is_string = pd.api.types.infer_dtype(cells) == "string"
-        are_codes = is_string and all(name.isdigit() for name in names if name)
-        if not are_codes and as_measurement(cells, decimal, lenient=True) is not None:
-            return Entries.as_numbers(cells, decimal)
-    return text
+    is_string = pd.api.types.infer_dtype(cells) == "string"
+    if is_string and all(name.isdigit() for name in names if name):
+        return text
+    if len(names) <= _MAX_CODES + 1:
+        return Entries.as_dates(cells, order) or text
+    return Entries.of(cells, decimal, order)
 
 # %% ../../nbs/4_data/15_featurisers.ipynb #8a7e55cc
 def match_columns(columns: Sequence[Column], frame: pd.DataFrame, named: bool) -> list[pd.Series]:
@@ -214,18 +222,24 @@ class TableFeaturiser(Featuriser):
 
     columns: list[Column] = field(repr=False)
     named: bool
+    identifiers: tuple[str, ...] = ()  # the columns of the training frame that were left out
     kind = "table"
 
     @classmethod
-    def from_frame(cls, frame: pd.DataFrame) -> Self:
+    def from_frame(cls, frame: pd.DataFrame, units: int | None = None) -> Self:
         """The featuriser of these training rows, which decide each column's type."""
         named = _columns_of(frame)
         mark = cache(partial(decimal_mark, frame))
-        columns = [
-            Column.of(str(name), _first_reading(cells, lambda readings: mark() or "."))
-            for name, cells in named.items()
-        ]
-        return cls(columns, all(isinstance(name, str) for name in named))
+        order = frame.attrs.get("date_order") or date_order(frame)
+        are_chosen = frame.attrs.get("chosen")  # by a command, which has left out the identifiers
+        columns, identifiers = [], []
+        for name, cells in named.items():
+            read = _first_reading(cells, lambda readings: mark() or ".", order)
+            if not are_chosen and is_identifier(str(name), read, units):
+                identifiers.append(str(name))
+            else:
+                columns.append(Column.of(str(name), read))
+        return cls(columns, all(isinstance(name, str) for name in named), tuple(identifiers))
 
     def validate(self, X: Any, check_array: Any = None) -> ParsedTable:
         if not isinstance(X, pd.DataFrame):
@@ -234,9 +248,11 @@ class TableFeaturiser(Featuriser):
         if len(X) == 0:
             raise ValueError("X has no rows")
         mark = _mark_finder(X)
+        has_dates = any(column.dates for column in self.columns)
+        order = (X.attrs.get("date_order") or date_order(X)) if has_dates else None
         pairs = zip(self.columns, match_columns(self.columns, X, self.named), strict=True)
         read = [
-            column.read(cells, X.attrs.get("decimal") or partial(mark, column))
+            column.read(cells, X.attrs.get("decimal") or partial(mark, column), order)
             for column, cells in pairs
         ]
         return ParsedTable(read, X.index)
@@ -271,12 +287,11 @@ class TableFeaturiser(Featuriser):
         return cls(columns, named=bool(about.get("feature_names"))) if columns else None
 
     def cautions(self, parts: Sequence[ParsedTable], y: Tensor) -> list[str]:
-        for message in identifier_cautions(self.columns, parts[0]):  # not kept in the notes
-            warnings.warn(message, stacklevel=4)
         return column_cautions(self.columns, parts, y)
 
     def notes(self) -> list[str]:
-        return reading_notes(self.columns)
+        left_out = f"Left out as identifiers or free text: {list_names(self.identifiers or [''])}."
+        return [left_out] * bool(self.identifiers) + reading_notes(self.columns)
 
     def attributes(self) -> dict[str, Any]:
         names = np.array([column.name for column in self.columns], object)

@@ -10,47 +10,39 @@ __all__ = ['decode_text', 'read_text', 'read_delimited', 'row_counts', 'vector_c
 import csv
 import io
 import json
-import math
+import logging
 import re
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import pandas as pd
+import openpyxl
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.parquet
 from charset_normalizer import from_bytes
 
 from .spellings import fold
 
 # %% ../../nbs/4_data/05_formats.ipynb #d35465fd
-_PREFERENCE = {"utf_16": 0, "utf_8": 1, "cp1252": 2}
-_UNMARKED = ["utf_16_le", "utf_16_be"]
-_MIN_ZEROS = 0.02  # nearly any bytes decode as UTF-16, but real text is full of zero bytes
-
-
 def decode_text(data: bytes, path: Path) -> str:
-    allowed = list(_PREFERENCE)
-    if data.count(0) > _MIN_ZEROS * len(data):
-        allowed += _UNMARKED
-    readings = from_bytes(
-        data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False
-    )
-    for reading in sorted(readings, key=lambda r: _PREFERENCE.get(r.encoding, len(_PREFERENCE))):
-        text = str(reading).rstrip("\0\x1a")  # padding, and DOS's end of file
-        if "\0" not in text:
-            return text
-    raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
+    best = from_bytes(data).best()
+    if best is None or "\0" in (text := str(best)):
+        raise ValueError(f"{path} is not text: save it as UTF-8")
+    if not best.encoding.startswith(("ascii", "utf")):
+        logging.getLogger("wmmd").info(
+            "%s is read as %s. If its accents look wrong, save it as UTF-8.", path, best.encoding
+        )
+    return text
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252."""
     return decode_text(path.read_bytes(), path)
 
 # %% ../../nbs/4_data/05_formats.ipynb #73251296
@@ -78,8 +70,8 @@ def _header_row(rows: Sequence[Sequence[str]], wanted: set[str]) -> tuple[int, b
     return next(k for k, count in enumerate(filled) if count >= usual * _FULL_ENOUGH), False
 
 # %% ../../nbs/4_data/05_formats.ipynb #7cb18737
-def _layout(lines: Sequence[str], delimiters: str, wanted: set[str]) -> tuple[str, int]:
-    """The delimiter, and how many rows stand above the header."""
+def _layout(lines: Sequence[str], delimiters: str, wanted: set[str]) -> tuple[str, int, int]:
+    """The delimiter, how many rows stand above the header, and the header's width."""
 
     merits = {}
     for delimiter in delimiters:
@@ -87,37 +79,57 @@ def _layout(lines: Sequence[str], delimiters: str, wanted: set[str]) -> tuple[st
         rows = list(islice(reader, _SAMPLE_ROWS))
         width, count = _commonest(map(len, rows))
         above, has_names = _header_row(rows, wanted)
-        merits[delimiter, above] = has_names, count * (width > 1), len(rows[above])
+        merits[delimiter, above, len(rows[above])] = (
+            has_names,
+            count * (width > 1),
+            len(rows[above]),
+        )
     return max(merits, key=lambda layout: merits[layout])
 
 # %% ../../nbs/4_data/05_formats.ipynb #4d7d1205
-_BLOCK_ROWS = 2048  # enough to spread the cost of each call into Arrow
-_BLOCK_ENTRIES = 2_000_000  # fewer rows where they are wide, to bound the memory
+_BLOCK_BYTES = 2**26  # that Arrow reads at once; no row can be longer
 
 
-def _columns(rows: Iterable[list[str]], path: Path, first: int = 1) -> list[pa.Array]:
-    """The trimmed entries of each column. The header is row number `first` of the file."""
-    rows = iter(rows)
-    header = next(rows)
-    width = len(header)
-    rows = chain([header], rows)
-    pieces: list[list[pa.Array]] = [[] for _ in header]
-    while block := list(islice(rows, min(_BLOCK_ROWS, 1 + _BLOCK_ENTRIES // width))):
-        entries: list[str] = []
-        for number, row in enumerate(block, first):
-            if len(row) > width and "".join(row[width:]).strip():
-                raise ValueError(
-                    f"row {number} of {path} has {len(row)} cells under a header of {width}"
-                )
-            entries += row if len(row) == width else [*row, *[""] * width][:width]
-        by_column = np.arange(len(entries)).reshape(-1, width).T.ravel()
-        trimmed = pc.utf8_trim_whitespace(pa.array(entries, pa.large_string()).take(by_column))
-        if pc.any(pc.starts_with(trimmed, "'")).as_py():  # undo what `write_table` adds
-            trimmed = pc.replace_substring_regex(trimmed, r"^'('*[=+\-@\t\r])", r"\1")
-        for k, column in enumerate(pieces):
-            column.append(trimmed.slice(k * len(block), len(block)))
-        first += len(block)
-    return [pa.concat_arrays(column) for column in pieces]
+def _parsed(data: bytes, delimiter: str, width: int, above: int, path: Path) -> pa.Table:
+    """Every row but the empty ones, as text."""
+    misfits = []
+
+    def set_aside(row: Any) -> str:
+        misfits.append(row)
+        return "skip"
+
+    names = list(map(str, range(width)))
+    table = pyarrow.csv.read_csv(
+        pa.py_buffer(data),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, invalid_row_handler=set_aside
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+    )
+    if not misfits:
+        return table
+    padded = []
+    for row in misfits:
+        entries = next(csv.reader([row.text], delimiter=delimiter, skipinitialspace=True))
+        if "".join(entries[width:]).strip():
+            raise ValueError(
+                f"row {above + row.number} of {path} has {len(entries)} cells under a header of {width}"
+            )
+        padded.append(dict(zip(names, chain(entries, repeat("")), strict=False)))
+    places = np.array([row.number - 1 for row in misfits])
+    places = np.r_[np.delete(np.arange(len(table) + len(places)), places), places]
+    both = pa.concat_tables([table, pa.Table.from_pylist(padded, table.schema)])
+    return both.take(places.argsort())
+
+
+def _trimmed(entries: pa.ChunkedArray) -> pa.Array:
+    if pc.any(pc.starts_with(entries, " ")).as_py():  # Arrow keeps quotes that follow a space
+        entries = pc.replace_substring_regex(entries, r'^ +"(.*)" *$', r"\1")
+    entries = pc.utf8_trim_whitespace(entries)
+    if pc.any(pc.starts_with(entries, "'")).as_py():  # undo what `write_table` adds
+        entries = pc.replace_substring_regex(entries, r"^'('*[=+\-@\t\r])", r"\1")
+    return entries.combine_chunks()
 
 # %% ../../nbs/4_data/05_formats.ipynb #eb0adac7
 @contextmanager
@@ -137,24 +149,24 @@ def read_delimited(text: str, path: Path, wanted: set[str]) -> tuple[list[pa.Arr
     del text
     if not data.strip():
         raise ValueError(f"{path} is empty")
-
-    def lines() -> io.TextIOWrapper:
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
-
-    sample = lines()
-    start = sample.readlines(_SAMPLE_CHARACTERS) + list(islice(sample, 2))
-    delimiter, above = _layout(start, hint[1] if hint else ",;\t|", wanted)
-    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
-    columns = _columns(islice(reader, above, None), path, above + 1)
-    if reader.line_num > above + len(columns[0]) or data.count(b'"') % 2:
-        strict = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
+    start = lines.readlines(_SAMPLE_CHARACTERS) + list(islice(lines, 2))
+    delimiter, above, width = _layout(start, hint[1] if hint else ",;\t|", wanted)
+    titles = csv.reader(start, delimiter=delimiter, skipinitialspace=True)
+    deque(islice(titles, above), 0)
+    skipped = len("".join(start[: titles.line_num]).encode())
+    table = _parsed(data[skipped:] + b"\n", delimiter, width, above, path)
+    entries = pa.chunked_array([chunk for column in table.columns for chunk in column.chunks])
+    if b'"' in data and pc.any(pc.match_substring_regex(entries, "[\r\n]")).as_py():
+        lines.seek(0)
+        strict = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             deque(strict, 0)
         except csv.Error as error:
             raise ValueError(
                 f"cannot read the table {path}: a quote is not closed by line {strict.line_num}"
             ) from error
-    return columns, delimiter
+    return list(map(_trimmed, table.columns)), delimiter
 
 # %% ../../nbs/4_data/05_formats.ipynb #6599c1a0
 def row_counts(file: BinaryIO, quoted: bool = True) -> Iterator[int]:
@@ -245,16 +257,22 @@ def read_json_lines(text: str, path: Path, wanted: set[str]) -> list[pa.Array]:
     return list(_as_text(((name, column(name)) for name in names), path, wanted))
 
 # %% ../../nbs/4_data/05_formats.ipynb #da6d8964
-def read_workbook(path: Path, wanted: set[str]) -> list[pa.Array]:
+def _filled_rows(sheet: Any) -> Iterator[dict[int, str]]:
+    sheet.reset_dimensions()  # or every row is padded to the widest
+    for row in sheet.iter_rows(values_only=True):
+        if filled := {k: str(value) for k, value in enumerate(row) if value is not None}:
+            yield filled
+
+
+def read_workbook(file: BinaryIO, path: Path, wanted: set[str]) -> list[pa.Array]:
     """The first sheet that has the wanted columns, or else the first with anything in it."""
-    book = pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="openpyxl")
-    sheets = [sheet.fillna("").to_numpy().tolist() for sheet in book.values() if sheet.size]
-    if not sheets:
+    found = []
+    for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+        if top := [list(row.values()) for row in islice(_filled_rows(sheet), _SAMPLE_ROWS)]:
+            found.append((sheet, *_header_row(top, wanted)))
+    if not found:
         raise ValueError(f"{path} is empty")
-    for rows in sheets:
-        above, has_names = _header_row(rows[:_SAMPLE_ROWS], wanted)
-        if has_names:
-            return _columns(rows[above:], path)
-    rows = sheets[0]
-    above, _ = _header_row(rows[:_SAMPLE_ROWS], wanted)
-    return _columns(rows[above:], path)
+    sheet, above, _ = max(found, key=lambda one: one[2])
+    rows = list(islice(_filled_rows(sheet), above, None))
+    columns = ([row.get(k, "") for row in rows] for k in sorted(set().union(*rows)))
+    return [_trimmed(pa.chunked_array([entries], pa.large_string())) for entries in columns]

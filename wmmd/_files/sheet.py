@@ -8,7 +8,6 @@ __all__ = ['ANSWER', 'telling_columns', 'sheet_rows', 'read_sheet', 'with_answer
 # %% ../../nbs/4_data/22_sheet.ipynb #ef5c400d
 import hashlib
 import re
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,7 @@ from ..files import check_version
 
 # %% ../../nbs/4_data/22_sheet.ipynb #a803450e
 def telling_columns(table: pd.DataFrame, shown: list[str], rows: np.ndarray) -> list[str]:
-    """The columns `shown`, and any more that it takes to tell these `rows` from the others."""
+    """The columns that it takes, beside those `shown`, to tell these `rows` from the others."""
     kind = table.groupby(shown, sort=False).ngroup()
     kind = kind[kind.isin(kind.iloc[rows]) & kind.duplicated(keep=False)]
     more = []
@@ -29,41 +28,60 @@ def telling_columns(table: pd.DataFrame, shown: list[str], rows: np.ndarray) -> 
         if finer.nunique() > kind.nunique():
             kind = finer
             more.append(name)
-    return shown + more
+    return more
 
 # %% ../../nbs/4_data/22_sheet.ipynb #96665094
-_VERSION = 1
+_VERSION = 2
 _KEY, _ROW, _CLASS, ANSWER = f"wmmd_key_{_VERSION}", "wmmd_row", "wmmd_class", "your_answer"
 
 
-def _keys(shown: pd.DataFrame) -> pd.Index:
-    texts = list(map("\x1f".join, shown[sorted(shown)].itertuples(index=False)))
-    count, seen = Counter(texts), Counter[str]()
-    keys = []
-    for text in texts:
-        seen[text] += 1
-        digest = hashlib.sha256(f"{text}\x1f{seen[text]} of {count[text]}".encode())
-        keys.append("k" + digest.hexdigest()[:16])
-    return pd.Index(keys)
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def sheet_rows(shown: pd.DataFrame, classes: np.ndarray, rows: np.ndarray) -> pd.DataFrame:
-    """The sheet for the `rows` at these positions of a table, of which `shown` has some columns."""
-    own = shown.iloc[rows]
-    first = pd.DataFrame({_ROW: own.index, _CLASS: classes[rows], ANSWER: ""}, own.index)
-    return first.join(own).assign(**{_KEY: _keys(shown)[rows]})
+def _tag(name: str) -> str:
+    return _digest(fold(name))[:8]
+
+
+def _texts(table: pd.DataFrame, columns: list[str]) -> pd.Series:
+    return pd.Series(map("\x1f".join, table[columns].itertuples(index=False)))
+
+
+def _keys(table: pd.DataFrame, shown: list[str], hidden: list[str]) -> pd.Index:
+    """With no column `shown`, the first `hidden` one stands for the row."""
+    first, rest = (sorted(shown), hidden) if shown else (hidden[:1], hidden[1:])
+    texts = _texts(table, first)
+    if rest:
+        own = _texts(table, rest)[texts.duplicated(keep=False)]
+        together = own.groupby(texts).transform(lambda values: _digest("".join(sorted(values))))
+        texts[own.index] += "\x1f" + own + together
+    tags = "".join(f"_{_tag(name)}" for name in hidden)
+    alike = texts.groupby(texts, sort=False)
+    counted = zip(texts, alike.cumcount() + 1, alike.transform("size"), strict=True)
+    return pd.Index(
+        ["k" + _digest(f"{text}\x1f{k} of {count}") + tags for text, k, count in counted]
+    )
+
+
+def sheet_rows(
+    table: pd.DataFrame, shown: list[str], hidden: list[str], classes: np.ndarray, rows: np.ndarray
+) -> pd.DataFrame:
+    """The sheet for the `rows` at these positions of a table, whose `classes` they are."""
+    own = table[shown].iloc[rows]
+    first = pd.DataFrame({_ROW: own.index, _CLASS: classes, ANSWER: ""}, own.index)
+    return first.join(own).assign(**{_KEY: _keys(table, shown, hidden)[rows]})
 
 # %% ../../nbs/4_data/22_sheet.ipynb #f2486ece
 def read_sheet(path: Path, table: pd.DataFrame) -> tuple[np.ndarray, pd.DataFrame]:
     """The position in `table` of each of the sheet's rows, and the columns that are its user's own."""
-    sheet = read_table(path, [ANSWER, _KEY])
+    sheet = read_table(path, [ANSWER])
     versions = [
         found[1] for name in sheet if (found := re.fullmatch(r"wmmd_key_(\d+)", fold(name)))
     ]
     if not versions:
         raise ValueError(f"{path} has no column {_KEY}: give the sheet that wmmd label wrote")
     check_version(path, int(versions[0]), _VERSION)
-    key, answer = (find_column(sheet, name) for name in (_KEY, ANSWER))
+    key, answer = (find_column(sheet, name) for name in (f"wmmd_key_{versions[0]}", ANSWER))
     ours = [key, *(name for name in sheet if fold(name) in (_ROW, _CLASS))]
     in_table = column_places(table)
     shown = {
@@ -71,9 +89,11 @@ def read_sheet(path: Path, table: pd.DataFrame) -> tuple[np.ndarray, pd.DataFram
         for name in sheet.columns.drop([answer, *ours])
         if (k := in_table(name)) >= 0
     }
-    if not shown:
-        raise ValueError(f"{path} shows no column of the table: it was written for another")
-    rows = _keys(table[list(shown.values())]).get_indexer(sheet[key].map(fold))
+    keys, tagged = sheet[key].map(fold), {_tag(name): name for name in table}
+    hidden = [tagged[tag] for tag in max(keys, key=len).split("_")[1:] if tag in tagged]
+    if not (shown or hidden):
+        raise ValueError(f"{path} rests on no column of the table: it was written for another")
+    rows = _keys(table, list(shown.values()), hidden).get_indexer(keys)
     if len(lost := sheet.index[rows < 0]):
         raise ValueError(
             f"{len(lost):,} of the {len(sheet):,} rows of {path} match no row of the table, first row"

@@ -88,9 +88,10 @@ def _columns_in(path: Path, wanted: set[str]) -> tuple[list[pa.Array], str | Non
         _check_size(path, sum(group.total_byte_size for group in groups), parquet.metadata.num_rows)
         return read_parquet(parquet, path, wanted), None
     if start.startswith(b"PK\3\4"):
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             if "[Content_Types].xml" in archive.namelist():
-                return read_workbook(path, wanted), None
+                _check_size(path, sum(entry.file_size for entry in archive.infolist()))
+                return read_workbook(file, path, wanted), None
         kind = "a zip archive, or an OpenDocument file"
     if kind:
         raise ValueError(f"{path} is {kind}: give CSV, gzip CSV, JSON Lines, Parquet or xlsx")

@@ -60,16 +60,19 @@ def render_gallery(
     chosen: np.ndarray,
     typical: np.ndarray,
     scale: ImageScale = None,
-    first_row: int = 0,
+    numbers: np.ndarray | None = None,
     advice: str | None = None,
 ) -> str:
-    """A card or, with `advice`, a page. `inputs` is a table, or else a list of pictures."""
-    numbers = first_row + np.arange(len(classes))
+    """A card or, with `advice`, a page. `inputs` is a table, or else a list of pictures.
+
+    Each row is captioned by its entry in `numbers`, which by default is its position.
+    """
+    captions = np.arange(len(classes)) if numbers is None else numbers
 
     def part(rows: np.ndarray) -> Any:
         if isinstance(inputs, pd.DataFrame):
-            return _as_table(inputs, rows, numbers)
-        return {numbers[k]: thumbnail(inputs[k], scale, _THUMBNAIL) for k in rows}
+            return _as_table(inputs, rows, captions)
+        return {captions[k]: thumbnail(inputs[k], scale, _THUMBNAIL) for k in rows}
 
     sections = []
     for name in sorted(set(classes[chosen])):

@@ -282,6 +282,10 @@ def mmd2(
         # Tracing would drop our rules for `torch.func`, so this call stays out of the graph.
         options = {"sigma": sigma, "strata": strata, "unbiased": unbiased, "backend": backend}
         return torch.compiler.disable(mmd2)(x, groups, weights, **options)
+    if not all(isinstance(given, Tensor | None) for given in (x, groups, weights, strata)):
+        from wmmd._files.frames import check_indexes  # with pandas, which tensors do without
+
+        check_indexes(x=x, groups=groups, weights=weights, strata=strata)
     x = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
     if not 1 <= x.ndim <= 3 or x.numel() == 0 or x.is_complex():
         raise ValueError(

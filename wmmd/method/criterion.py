@@ -18,13 +18,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from .._files.frames import as_pandas
+from .._files.frames import as_pandas, check_indexes
 from .._files.spellings import merge_spellings
 from ..device import send_to
 from ..kernel.distributed import gather_rows, in_process_group
 from ..kernel.mmd import require
 from ..kernel.op import is_transformed
-from .groups import label_table, warn_if_one_hot
+from .labels import as_columns
 from .loss import Objective, centre_by_stratum, mmd_penalty
 from .offsets import check_connected, logit_adjustment
 from .weights import Labels, check_overlap, encode, encode_labels
@@ -266,8 +266,12 @@ def _batch_loss(
 def _each_label(table: pd.DataFrame, aux: Any, options: dict[str, Any]) -> nn.ModuleList:
     criteria = []
     for name, column in table.items():
+        if len(odd := column[~column.isin([0, 1, False, True, options["ignore_index"]])]):
+            raise ValueError(
+                f"several labels must be zeros and ones, but column {name!r} of y has {odd.tolist()[0]!r}"
+            )
         try:
-            criteria.append(InvariantLoss(column.to_numpy(), aux, **options))
+            criteria.append(InvariantLoss(column.to_numpy(int), aux, **options))
         except ValueError as error:
             raise ValueError(f"For label {name!r}: {error}") from error
     return nn.ModuleList(criteria)
@@ -345,8 +349,8 @@ class InvariantLoss(nn.Module):
         self.distributed = distributed
         self.on_features = _tuned(_PAPER if self.paper else _ON_FEATURES, alpha, sigma)
         self.on_logits = _tuned(_PAPER if self.paper else _ON_LOGITS, alpha, sigma)
-        if (table := label_table(y_train, ignore_index)) is not None:
-            warn_if_one_hot(table)
+        check_indexes(y_train=y_train, aux_train=aux_train)
+        if (table := as_columns(y_train, "y")).shape[1] > 1:
             options: dict[str, Any] = {"objective": objective, "alpha": alpha, "sigma": sigma}
             options |= {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
             self.several = True

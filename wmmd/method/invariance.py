@@ -7,7 +7,6 @@ __all__ = ['InvarianceResult', 'familywise_result', 'overall_test', 'invariance_
 
 # %% ../../nbs/2_method/12_invariance.ipynb #78d30a56
 import math
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._files.frames import check_indexes
+from .._files.questions import Reading
 from .cell_tests import TIE, CellStatistics, cell_statistics, familywise_pvalues
-from .groups import prepare_labels, warn_of_indexes
+from .labels import LabelOptions
+from .roles import read_roles
 from .selection import LEVEL
 from .weights import Labels, seeded
 
@@ -88,13 +90,14 @@ def invariance_test(
     permutations: int = 999,
     units: Any = None,
     bins: int | None = None,
+    missing: Any = None,
 ) -> InvarianceResult:
     """Test whether `z`, shaped (n,) or (n, d), depends on `aux` within the classes of `y`.
 
     Give it rows that the model behind `z` was not trained on. Rows with the same entry in `units`,
-    such as a patient's, are shuffled together. A continuous `aux` is cut into `bins` quantile bins.
+    such as a patient's, are shuffled together. `bins` and `missing` are those of the classifier's `fit`.
     """
-    warn_of_indexes(z=z, y=y, aux=aux, units=units)
+    check_indexes(z=z, y=y, aux=aux, units=units)
     z = z.detach().cpu().double() if isinstance(z, Tensor) else torch.from_numpy(np.array(z, float))
     if z.ndim not in (1, 2) or z.numel() == 0:
         raise ValueError(f"z must be shaped (n,) or (n, d), not {tuple(z.shape)}")
@@ -102,12 +105,13 @@ def invariance_test(
         raise ValueError("z has NaN or infinite values")
     if permutations < 1:
         raise ValueError(f"permutations must be at least 1, not {permutations}")
-    data = prepare_labels(y, aux, units, bins, len(z))
-    notes = data.notes
-    if missing := int((data.labels.aux < 0).sum()):
-        notes.append(f"aux is missing in {missing} rows, which the test leaves out")
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
-    z = z.reshape(len(z), -1)
+    options, reading = LabelOptions("classification", bins, missing=missing), Reading()
+    (data, *others), rows, _ = read_roles(z, y, aux, units, options, reading)
+    if others:
+        raise ValueError("the test takes one label at a time: give one column of y")
+    if unknown := int((data.labels.aux < 0).sum()):
+        reading.say(f"aux is missing in {unknown} rows, which the test leaves out.")
+    reading.finish()
+    z = z.reshape(len(z), -1)[rows]
     found = cell_statistics(z, data.labels, seeded(random_state), permutations, _MAX_CLUSTERS)
     return familywise_result(found)

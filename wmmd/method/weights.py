@@ -17,7 +17,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .._files.frames import as_pandas
+from .._files.frames import as_pandas, check_indexes
 from .._files.spellings import merge_spellings
 
 # %% ../../nbs/2_method/01_weights.ipynb #fd88e99a
@@ -61,6 +61,13 @@ class Labels:
     def unit_or_row(self) -> Tensor:
         """Each row's unit. Without units, each row is its own."""
         return torch.arange(len(self)) if self.unit is None else self.unit
+
+    @property
+    def y_once_a_unit(self) -> Tensor:
+        """The class in each unit's first row, and -1 in its others."""
+        return self.y.masked_fill(
+            torch.tensor(pd.Series(self.unit_or_row).duplicated().to_numpy()), -1
+        )
 
     @property
     def cell(self) -> Tensor:
@@ -206,13 +213,16 @@ def check_counts(rows: Labels, classes: Sequence) -> None:
     if rows.classes * rows.groups > MAX_CELLS:
         raise ValueError(
             f"{rows.classes:,} classes × {rows.groups:,} aux groups is over the limit of {MAX_CELLS:,} cells:"
-            " merge the values into a few bins"
+            " merge the values into a few bins. If the label is a quantity, it needs a regressor"
         )
 
 # %% ../../nbs/2_method/01_weights.ipynb #cce722c2
 def balance_weights(y: Any, aux: Any) -> Tensor:
     """P(y) P(aux) / P(y, aux) for each row: float32 weights with mean 1, on the device of `y`."""
-    labels, classes, groups = encode_labels(merge_spellings(y, "y"), merge_spellings(aux, "aux"))
+    check_indexes(y=y, aux=aux)
+    labels, classes, groups = encode_labels(
+        merge_spellings(y, "label"), merge_spellings(aux, "aux")
+    )
     if (labels.aux < 0).any():
         raise ValueError(
             f"aux is missing in {int((labels.aux < 0).sum())} rows, which have no weight"

@@ -102,3 +102,32 @@ def patients():
 def reversed_patients():
     """New patients, among whom the site points the other way."""
     return draw_patients(agreement=0.1, seed=1)
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Read a table as `wmmd fit` does, and stop before any work. Give its roles and its inputs."""
+    from wmmd._commands.request import Request
+    from wmmd._commands.roles import read_inputs, read_request
+
+    def run(table, label="diagnosis", aux=("site",), **options):
+        table.to_csv(tmp_path / "t.csv", index=False)
+        data = read_request(Request(tmp_path / "t.csv", label, list(aux), tmp_path, **options))
+        data, inputs = read_inputs(data, data.spare)
+        data.reading.finish()
+        return data, inputs
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def visits():
+    """120 patients with six visits each, whose features hold nothing of the diagnosis."""
+    import numpy as np
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    people = pd.DataFrame(rng.normal(size=(120, 10))).add_prefix("x")
+    people["diagnosis"], people["site"] = rng.choice(["ill", "well"], 120), rng.choice([*"AB"], 120)
+    table = people.iloc[np.arange(720) // 6].reset_index(drop=True)
+    return table.assign(x0=table["x0"] + rng.normal(0, 0.1, 720)).round(3)

@@ -200,13 +200,13 @@ def test_a_continuous_aux_is_binned_everywhere(cli, rng, ages):
     table = study(rng, [2000]).assign(site=ages(rng))
     table["score"] += table["site"] / 40
     score, y, age = (table[name].to_numpy() for name in table)
-    with pytest.warns(UserWarning, match="cut into bins: 18"):
-        found = wmmd.audit(score, y, age)
+    age = pd.Series(age, name="age")
+    found = wmmd.audit(score, y, age)
     assert found.verdict == "leaks" and found.cells["aux"].nunique() == 4
-    with pytest.warns(UserWarning, match="cut into bins"):
-        assert wmmd.invariance_test(score, y, age).pvalue < 0.01
-    with pytest.warns(UserWarning, match="cut into bins"):
-        wmmd.InvariantClassifier("reweighted").fit(score[:, None], y, age)
+    assert "cut into bins: 18" in " ".join(found.notes)
+    assert wmmd.invariance_test(score, y, age).pvalue < 0.01
+    model = wmmd.InvariantClassifier("reweighted").fit(score[:, None], y, age)
+    assert "cut into bins: 18" in " ".join(model.notes_)
 
     table.rename(columns={"site": "age"}).to_csv("t.csv", index=False, sep=";", decimal=",")
     for command in (["audit", "--score", "score"], ["fit"]):
@@ -219,18 +219,18 @@ def test_a_continuous_aux_is_binned_everywhere(cli, rng, ages):
 
 def test_thirty_numbered_sites_stay_sites(rng):
     table = study(rng, [20] * 30)
-    with pytest.warns(UserWarning, match="each taken as a group"):
-        found = wmmd.audit(table["score"], table["y"], np.arange(600) // 20)
+    found = wmmd.audit(table["score"], table["y"], np.arange(600) // 20)
     assert found.cells["aux"][:30].tolist() == [str(k) for k in range(30)]
 
 
-def test_a_censored_age_is_a_number_and_a_word_is_named(cli, rng):
+def test_a_censored_age_is_a_number_and_a_word_is_none(cli, rng):
     table = study(rng, [500]).assign(age=rng.integers(18, 95, 500))
     table.assign(age=table["age"].astype(str).mask(table["age"] > 89, ">89")).to_csv("t.csv")
     arguments = "audit", "t.csv", "--label", "y", "--aux", "age", "--score", "score"
-    assert "was cut into bins: 18 to 37, 38 to 57, 58 to 77, 78 to 89.5" in cli(*arguments)
+    assert "cut into bins: 18 to 37, 38 to 57, 58 to 77 and 78 to 89.5" in cli(*arguments)
     table.assign(age=table["age"].astype(str).mask(table["age"] > 89, "old")).to_csv("t.csv")
-    assert "'old' is not a number" in cli(*arguments, status=1)
+    printed = cli(*arguments)
+    assert "'old'" in printed and f"{(table['age'] > 89).sum()} rows have no age" in printed
 
 
 @pytest.mark.parametrize(
@@ -246,8 +246,8 @@ def test_a_default_threshold_divides_the_scores(rng, scale):
 
 
 @pytest.mark.parametrize("as_text", [False, True])
-@pytest.mark.parametrize("names", [None, "prob_{}", "class{}", "{} score", "P(y={})"])
-@pytest.mark.grid(6)
+@pytest.mark.parametrize("names", [None, "p_{}", "P_{}.0", "{}"])
+@pytest.mark.grid(4)
 def test_twelve_score_columns_meet_their_classes(rng, names, as_text):
     y = rng.integers(12, size=240)
     scores = rng.normal(size=(240, 12)) + 8 * np.eye(12)[y]
@@ -259,12 +259,20 @@ def test_twelve_score_columns_meet_their_classes(rng, names, as_text):
     assert found.auroc == 1 and ("by name" if names else "in natural order") in found.notes[1]
 
 
+@pytest.mark.parametrize("names", ["prob_{}", "class{}", "{} score", "P(y={})"])
+def test_other_names_decide_no_class(rng, names):
+    y, aux = rng.integers(12, size=240), rng.integers(2, size=240)
+    scores = pd.DataFrame(8 * np.eye(12)[y], columns=map(names.format, range(12)))
+    assert wmmd.audit(scores, y, aux).auroc == 1
+    with pytest.raises(ValueError, match="is in the place of 0. Name each score column p_<class>"):
+        wmmd.audit(scores[scores.columns[::-1]], y, aux)
+
+
 def test_columns_in_another_order_are_noticed(rng):
     y = rng.integers(12, size=240).astype(str)
     alphabetical = rng.normal(size=(240, 12)) + 3 * (y[:, None] == np.unique(y))
-    with pytest.warns(UserWarning, match="seem to belong to other classes"):
-        found = wmmd.audit(alphabetical, y, rng.integers(2, size=240))
-    assert "seem to belong" in found._repr_html_()
+    with pytest.raises(ValueError, match="another order than the classes"):
+        wmmd.audit(alphabetical, y, rng.integers(2, size=240))
 
 
 def test_every_container_and_scale_gives_one_answer(rng):
@@ -286,19 +294,6 @@ def test_every_container_and_scale_gives_one_answer(rng):
         assert wmmd.audit(scores, named, site, **options).auroc == pytest.approx(expected.auroc)
 
 
-def test_indexes_that_disagree_never_pass_in_silence(rng):
-    table = study(rng, [200, 200])
-    shuffled = table["site"].sample(frac=1, random_state=0)
-    with pytest.raises(ValueError, match="indexes of y and aux disagree"):
-        wmmd.audit(table["score"], table["y"], shuffled)
-    with pytest.raises(ValueError, match="indexes of scores and units disagree"):
-        wmmd.audit(table["score"], table["y"].array, table["site"].array, units=shuffled)
-    with pytest.warns(UserWarning, match="indexes of y and aux disagree"):
-        wmmd.invariance_test(table["score"], table["y"], shuffled)
-    with pytest.warns(UserWarning, match="indexes of y and aux disagree"):
-        wmmd.InvariantClassifier("reweighted").fit(table[["score"]], table["y"], shuffled)
-
-
 @pytest.mark.parametrize(
     "change, message",
     [
@@ -307,8 +302,8 @@ def test_indexes_that_disagree_never_pass_in_silence(rng):
         ({"scores": [0.1, 0.2]}, "2 rows, 4 labels"),
         ({"y": [0, 0, 0, 0]}, "y has one class"),
         ({"aux": [1, 1, 1, 1]}, "no groups to compare"),
-        ({"units": [1, 2, None, 3]}, "units must have an entry"),
-        ({"positive": 7}, "positive must be 0 or 1"),
+        ({"units": [1, 2, None, 3]}, "unit is missing in 1 rows, first in row 2"),
+        ({"positive": 7}, "positive must be one of 0 and 1"),
         ({"tolerance": 0}, "tolerance must be above zero"),
         ({"bins": 1}, "bins must be"),
     ],

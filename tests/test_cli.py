@@ -98,7 +98,10 @@ def test_an_audit_with_an_empty_cell_is_no_pass(cli, patients):
     "arguments, message",
     [
         (["--label", "diagnosys", "--aux", "site"], "did you mean 'diagnosis'"),
-        (["--label", "diagnosis", "--aux", "reading", "--bins", "0"], "looks continuous"),
+        (
+            ["--label", "diagnosis", "--aux", "reading", "--bins", "0"],
+            "merge the values into a few bins",
+        ),
         (
             ["--label", "marker", "--aux", "site", "--task", "classification"],
             "over the limit of 1,000 cells",

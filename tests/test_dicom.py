@@ -144,7 +144,7 @@ def archive(tmp_path_factory):
 @pytest.mark.parametrize("unit", [("--unit", "patient id"), ()])
 def test_a_fit_takes_header_fields_and_names_nobody(cli, archive, tmp_path, brief, unit):
     printed = cli("fit", archive, "--aux", "Manufacturer", *unit, *SMALL, "--out", tmp_path / "m")
-    assert ("give --unit PatientID" in printed) == (not unit)
+    assert ("Rows with the same PatientID are kept together" in printed) == (not unit)
     metrics = json.loads((tmp_path / "m/metrics.json").read_text())
     assert {cell["aux"] for cell in metrics["models"]["auto"]["cells"]} == {"Acme", "Borealis"}
     assert ". Row " in (tmp_path / "m/report.html").read_text(encoding="utf-8")

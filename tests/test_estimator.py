@@ -159,7 +159,8 @@ def test_a_new_process_predicts_identically(patients, tmp_path, brief):
 
 
 @pytest.mark.parametrize(
-    "folder", [FORMAT_1, *map(FORMAT_1.with_name, ["trees_format_2", "model_format_3"])]
+    "folder",
+    [FORMAT_1, *map(FORMAT_1.with_name, ["trees_format_2", "model_format_3", "model_format_4"])],
 )
 def test_a_stored_model_of_a_table_still_opens(folder, tmp_path):
     expected = pd.read_csv(folder / "expected.csv")

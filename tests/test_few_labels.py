@@ -170,10 +170,10 @@ def test_two_rounds_and_a_fit(cli, unlabelled, tmp_path, brief):
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [
-        (lambda sheet: sheet.drop(columns="wmmd_key_1"), "no column wmmd_key_1"),
+        (lambda sheet: sheet.drop(columns="wmmd_key_2"), "no column wmmd_key_2"),
         (lambda sheet: sheet.drop(columns="marker"), "match no row"),
-        (lambda sheet: sheet[["your_answer", "wmmd_key_1"]], "shows no column of the table"),
-        (lambda sheet: sheet.rename(columns={"wmmd_key_1": "wmmd_key_2"}), "upgrade wmmd"),
+        (lambda sheet: sheet[["your_answer", "wmmd_key_2"]], "rests on no column of the table"),
+        (lambda sheet: sheet.rename(columns={"wmmd_key_2": "wmmd_key_3"}), "upgrade wmmd"),
         (lambda sheet: pd.concat([sheet, sheet[:1]]), "repeats an earlier one"),
     ],
 )
@@ -204,7 +204,7 @@ def test_look_alikes_keep_their_own_answers_when_the_table_is_sorted(cli, tmp_pa
     table.to_csv("t.csv", index=False)
     cli(*LABEL)
     (sheet := answer(truth)).to_csv("lab/answers.csv", index=False)
-    assert "marker" in sheet and "reading" not in sheet
+    assert "marker" not in sheet and "reading" not in sheet
 
     backwards = read_table(tmp_path / "t.csv")[::-1]
     found = with_answers(backwards, tmp_path / "lab/answers.csv", "site")["site"]
@@ -215,7 +215,7 @@ def test_look_alikes_keep_their_own_answers_when_the_table_is_sorted(cli, tmp_pa
 
 def test_a_look_alike_that_came_later_is_not_given_an_answer(tmp_path):
     table = pd.DataFrame({"text": ["Fine.", "Awful."]})
-    sheet = sheet_rows(table, np.array(["good", "bad"]), np.array([1, 0]))
+    sheet = sheet_rows(table, ["text"], [], np.array(["bad", "good"]), np.array([1, 0]))
     sheet.assign(your_answer="shop").to_csv(path := tmp_path / "a.csv", index=False)
     with pytest.raises(ValueError, match="1 of the 2 rows .* first row 2.* look-alike"):
         with_answers(pd.DataFrame({"text": ["Fine.", "Fine.", "Awful."]}), path, "site")

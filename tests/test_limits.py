@@ -33,12 +33,14 @@ def test_trees_are_tried_at_any_number_of_sites(rng, sites):
     [
         (lambda rng: rng.normal(size=(300, 300)), "Trees were not tried"),
         (lambda rng: rng.normal(size=(300, 300)), "with dropout"),
-        (lambda rng: pd.DataFrame({"drug": np.arange(300) % 140}).astype("category"), "commonest"),
-        (lambda rng: pd.DataFrame({"dose": [*rng.random(299).astype(str), "lost"]}), "1 words"),
+        (lambda rng: pd.DataFrame({"drug": np.arange(1500) % 140}).astype("category"), "commonest"),
+        (lambda rng: pd.DataFrame({"drug": [*"ab" * 149, "c", "c"]}), "under 5 rows"),
+        (lambda rng: pd.DataFrame({"dose": [*rng.random(299).astype(str), "lost"]}), "Words among"),
     ],
 )
 def test_a_limit_that_acts_leaves_a_note(rng, brief, inputs, note):
-    model = wmmd.InvariantClassifier("reweighted").fit(inputs(rng), *rng.integers(2, size=(2, 300)))
+    X = inputs(rng)
+    model = wmmd.InvariantClassifier("reweighted").fit(X, *rng.integers(2, size=(2, len(X))))
     assert note in " ".join(model.notes_)
 
 

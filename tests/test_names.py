@@ -137,7 +137,7 @@ def test_case_is_kept_in_python(genes):
 
 
 def test_case_is_merged_in_a_file_unless_kept(genes, cli, tmp_path):
-    genes.assign(gene=genes.gene.mask(genes.index % 9 == 0, "B")).to_csv(
+    genes.assign(gene=genes.gene.mask(genes.index % 3 == 0, "B")).to_csv(
         tmp_path / "t.csv", index=False
     )
     fit = "fit", tmp_path / "t.csv", "--label", "diagnosis", "--aux", "site", "--method", "plain"

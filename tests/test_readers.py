@@ -3,6 +3,7 @@ import gzip
 import io
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
@@ -13,7 +14,6 @@ from PIL import Image
 
 from wmmd._files import images, tables
 from wmmd._files.numbers import decimal_mark, numbers
-
 from wmmd._files.tables import find_column, folder_table, read_table
 
 LABELS = ["NA", "007", "Zürich", "a, b", 'say "hi"', "x;y", "<b>", "=1+1", "None", "two\nlines"]
@@ -28,7 +28,7 @@ LABELS = ["NA", "007", "Zürich", "a, b", 'say "hi"', "x;y", "<b>", "=1+1", "Non
     ),
     form=st.sampled_from(["csv", "csv", "csv.gz", "xlsx", "parquet", "jsonl"]),
     delimiter=st.sampled_from(",;\t|"),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     newline=st.sampled_from(["\n", "\r\n"]),
     header=st.sampled_from([str, str.upper, " {} ".format]),
     flags=st.tuples(*[st.booleans()] * 5),
@@ -54,8 +54,6 @@ def test_tables_read_back(
     elif form == "jsonl":
         frame.to_json(path, orient="records", lines=True)
     elif form == "xlsx":
-        import openpyxl
-
         book = openpyxl.Workbook()
         for line in lines:
             book.active.append(line)
@@ -69,7 +67,7 @@ def test_tables_read_back(
         path.write_bytes(gzip.compress(data) if form == "csv.gz" else data)
 
     table = read_table(path, ["kind"])
-    assert label_column(table[find_column(table, "kind")]).tolist() == names
+    assert table[find_column(table, "kind")].tolist() == names
     np.testing.assert_array_equal(
         numbers(table[find_column(table, "dose")], decimal_mark(table)), doses
     )
@@ -96,6 +94,43 @@ def test_bad_tables_are_refused(tmp_path, content, message):
     (tmp_path / "t.csv").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_table(tmp_path / "t.csv")
+
+
+def test_an_old_code_page_is_read_and_named(tmp_path):
+    (tmp_path / "t.csv").write_text("site;dose\n" + "Zürich;1,5\nMalmö;2\n" * 30, "cp1252")
+    with pytest.warns(UserWarning, match="not in UTF-8, and was read as"):
+        assert set(read_table(tmp_path / "t.csv")["site"]) == {"Zürich", "Malmö"}
+
+
+def test_short_rows_keep_their_places(tmp_path):
+    text = 'Title\n\na, b, c\n1\n\n2, "x, y", z\n3, "u", "v"\n4,"two\nlines"\n5,p,q,,\n6,r,s'
+    (tmp_path / "t.csv").write_text(text)
+    assert read_table(tmp_path / "t.csv", ["a"]).to_dict("list") == {
+        "a": list("123456"),
+        "b": ["", "x, y", "u", "two\nlines", "p", "r"],
+        "c": ["", "z", "v", "", "q", "s"],
+    }
+
+
+@pytest.mark.parametrize("place", ["this sheet", "another"])
+def test_a_stray_cell_costs_a_workbook_nothing(tmp_path, place):
+    book = openpyxl.Workbook()
+    for row in (["y", "x"], [0, 1.5], [1, 2]):
+        book.active.append(row)
+    (book.active if place == "this sheet" else book.create_sheet())["ZZ1000000"] = "stray"
+    book.save(tmp_path / "t")
+    table = read_table(tmp_path / "t", ["y"])
+    assert table.size <= 9 and table[["y", "x"]][:2].to_numpy().tolist() == [
+        ["0", "1.5"],
+        ["1", "2"],
+    ]
+
+
+def test_the_limit_counts_a_workbook_decompressed(tmp_path, monkeypatch):
+    pd.DataFrame({"x": [1] * 3000}).to_excel(path := tmp_path / "t.xlsx", index=False)
+    monkeypatch.setattr(tables, "MAX_BYTES", 2 * path.stat().st_size)
+    with pytest.raises(ValueError, match="over the limit"):
+        read_table(path)
 
 
 @pytest.mark.parametrize("form", ["parquet", "jsonl"])
@@ -174,7 +209,7 @@ def test_cut_and_oversized_images_are_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "saved", ["Café\r\nfever \r\n".encode("cp1252"), "Cafe\u0301\u00a0\rfever".encode("utf-16")]
+    "saved", ["Café\r\nfever \r\n".encode("utf-8-sig"), "Cafe\u0301\u00a0\rfever".encode("utf-16")]
 )
 def test_a_folder_of_texts_however_they_were_saved(tmp_path, saved):
     (tmp_path / "north/ill").mkdir(parents=True)

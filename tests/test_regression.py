@@ -117,11 +117,11 @@ def test_repeated_visits_are_held_out_together():
     visits = STUDY[:200].loc[np.arange(200).repeat(5)]
     noise = np.random.default_rng(0).normal(size=(200, 150)).repeat(5, 0)  # names each person
     x, age, site = np.c_[visits[list(X)], noise], visits["age"].array, visits["site"].array
-    by_rows, by_units = (
+    by_rows, by_units, by_default = (
         wmmd.InvariantRegressor().fit(x, age, site, units=units).tradeoff_["mean_absolute_error"][0]
-        for units in (None, visits.index)
+        for units in (False, visits.index, None)
     )
-    assert by_rows < 4 < 5 < by_units
+    assert by_rows < 4 < 5 < min(by_units, by_default)
 
 
 @pytest.mark.parametrize(
@@ -151,10 +151,10 @@ def test_a_shortcut_that_can_not_be_parted_from_the_label_is_reported():
     ("y", "message"),
     [
         (STUDY["site"], "y must be a number in every row"),
-        (STUDY["age"].mask(STUDY.index == 3), "missing"),
-        (STUDY["age"].mask(STUDY.index == 3, np.inf), "infinity"),
+        (np.nan * STUDY["age"], "missing .* in every row"),
+        (STUDY["age"].mask(STUDY.index == 3, np.inf), "infinite"),
         (0 * STUDY["age"], "the one value 0"),
-        (X, "several quantities at once are not supported"),
+        (X, "Several quantities .* are not supported"),
     ],
 )
 def test_a_bad_label_is_refused(y, message):
@@ -164,8 +164,7 @@ def test_a_bad_label_is_refused(y, message):
 
 def test_the_classifier_and_the_loss_point_to_the_regressor(brief):
     stay = (STUDY["age"] // 8).clip(0, 11).astype(int)
-    with pytest.warns(UserWarning, match="looks like a quantity.* 11 classes"):
-        wmmd.InvariantClassifier("plain").fit(X, stay)
+    assert len(wmmd.InvariantClassifier("plain").fit(X, stay).classes_) == 11
     with pytest.raises(ValueError, match="use wmmd.InvariantRegressor"):
         wmmd.InvariantClassifier().fit(X, STUDY["age"], STUDY["site"])
     with pytest.raises(ValueError, match="InvariantLoss does not support regression"):
@@ -220,7 +219,7 @@ def test_fit_predict_and_audit(cli, tmp_path):
     FIELD.to_csv(tmp_path / "field.csv", index=False)
     roles = "--label", "age", "--aux", "site"
     printed = cli("fit", tmp_path / "study.csv", *roles, "--out", tmp_path / "model")
-    assert "so the task is regression" in printed
+    assert "age is read as a quantity" in printed
     page = (tmp_path / "model/report.html").read_text(encoding="utf-8")
     assert "Predictions against age" in page and "The error by site" in page
 
@@ -236,8 +235,10 @@ def test_a_length_of_stay(cli, tmp_path, brief, task):
     stays.to_csv(tmp_path / "t.csv", index=False)
     options = "--label", "stay", "--aux", "ward", "--method", "plain", "--out", tmp_path / "m"
     printed = cli("fit", tmp_path / "t.csv", *options, *(["--task", task] if task else []))
-    assert ("looks like a quantity" in printed) == (task is None)
-    assert isinstance(wmmd.load(tmp_path / "m"), wmmd.InvariantRegressor) == (task == "regression")
+    assert ("stay is read as a quantity" in printed) == (task is None)
+    assert isinstance(wmmd.load(tmp_path / "m"), wmmd.InvariantRegressor) == (
+        task != "classification"
+    )
 
 
 @pytest.mark.parametrize(

@@ -100,8 +100,7 @@ def test_limits_are_told_when_they_act(monkeypatch):
     rng = np.random.default_rng(0)
     x, y = pd.DataFrame(rng.normal(size=(3000, 12))), rng.integers(2, size=3000)
     monkeypatch.setattr(scanning, "MAX_SCANNED", 2000)
-    with pytest.warns(UserWarning, match="'patient_id' looks like an identifier that repeats"):
-        found = wmmd.scan(x.sum(axis=1), y, x.assign(patient_id=np.arange(3000) // 10))
+    found = wmmd.scan(x.sum(axis=1), y, x.assign(site=np.arange(3000) // 20))
     assert set(found.shortcuts) == set(range(12)) and len(found.candidates) == 3000
     notes = " ".join(found.notes)
     assert "a sample of the 3,000" in notes and "10 suspects" in notes and "100 commonest" in notes
@@ -117,7 +116,7 @@ def test_limits_are_told_when_they_act(monkeypatch):
         ({"y": np.eye(600, 2)}, "one label at a time"),
         ({"candidates": []}, "is empty"),
         ({"candidates": np.zeros((600, 1001))}, "over the limit of 1,000"),
-        ({"units": np.arange(5)}, "units must have an entry"),
+        ({"units": np.arange(5)}, "600 labels and 5 units"),
         ({"task": "ranking"}, "task must be"),
     ],
 )
@@ -174,7 +173,7 @@ def test_a_date_can_be_removed(cli, patients, tmp_path, monkeypatch, brief):
         "t.csv", index=False
     )
     command = printed_command(cli("scan", "t.csv", "--label", "diagnosis"))
-    assert "seen has" in cli(*command) and "--bins" in command
+    assert "seen is read as a quantity" in cli(*command) and "--bins" in command
 
 
 def test_a_colour_cast_is_found_in_a_folder_and_removed(cli, tmp_path, monkeypatch, brief):
@@ -189,7 +188,7 @@ def test_a_colour_cast_is_found_in_a_folder_and_removed(cli, tmp_path, monkeypat
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{k}.png")
     command = printed_command(cli("scan", "scans", *SMALL))
     assert command[command.index("--aux") + 1] == "colour_cast_red"
-    assert "colour_cast_red has" in cli(*command)
+    assert "colour_cast_red is read as a quantity" in cli(*command)
 
 
 def test_a_text_s_length_is_found():
@@ -206,7 +205,7 @@ def test_a_text_s_length_is_found():
         (["--candidate", "wrad"], "did you mean 'ward'"),
         (["--score", "ward"], "not a number"),
         (["--score", "marker", "--split", "ward"], "takes no --split"),
-        (["--ignore", "ward", "--ignore", "site"], "name the columns to suspect"),
+        (["--ignore", "ward", "--ignore", "site"], "Name the columns to suspect"),
     ],
 )
 def test_the_command_refuses(cli, patients, tmp_path, options, said):

@@ -68,8 +68,7 @@ def test_the_encoder_runs_once_for_all_labels(brief):
     ("y", "message"),
     [
         (STUDY[LABELS].assign(nodule=0), "For label 'nodule'"),
-        (STUDY[LABELS].replace({0: -1}), "must be zeros and ones, but column 'fluid'"),
-        (STUDY[LABELS].mask(STUDY["a"] > 3), "missing labels are not supported"),
+        (STUDY[LABELS].replace({0: -1}), "must be zeros and ones, but 'fluid'"),
     ],
 )
 def test_a_bad_label_is_named(y, message):

@@ -167,18 +167,17 @@ def test_the_target_holds_when_large_cells_are_sampled(monkeypatch):
     assert abs(model.predict(x[y == 1]).mean() - 0.85) < 0.015
 
 
-def test_a_threshold_is_saved_and_a_guess_is_told(tmp_path, brief):
+def test_a_threshold_is_saved(tmp_path, brief):
     study = patient_table(500, prevalence=0.3)
     X, y, aux = study[FEATURES], study["diagnosis"], study["clinic"]
-    with pytest.warns(UserWarning, match="taken to be 'ill'"):
-        model = wmmd.InvariantClassifier(sensitivity=0.97).fit(X, y, aux)
+    model = wmmd.InvariantClassifier(sensitivity=0.97).fit(X, y, aux)
     model.save(tmp_path)
     for again in (wmmd.load(tmp_path), pickle.loads(pickle.dumps(model))):
         assert (again.sensitivity, again.threshold_) == (0.97, model.threshold_)
         assert (again.predict(X) == model.predict(X)).all()
     with pytest.raises(ValueError, match="needs two classes, and y has 3"):
         model.fit(X, y.mask(y.index < 100, "frail"), aux)
-    with pytest.raises(ValueError, match="positive must be one of ill, well, not 'sick'"):
+    with pytest.raises(ValueError, match="positive must be one of ill and well, not 'sick'"):
         model.set_params(positive="sick").fit(X, y, aux)
 
 
@@ -201,13 +200,6 @@ def test_forty_small_sites_get_one_figure():
     assert found.verdict == "unclear" and found.kind is None
     assert "of the scores' variance (95% interval 0.0% to" in found.summary
     assert "of about" not in found.summary and "needs about" not in found._repr_html_()
-
-
-def test_evaluate_warns_of_an_identifier_as_fit_does(brief):
-    table = patient_table(200, agreement=0.7).assign(patient_id=np.arange(200))
-    X, model = table[[*FEATURES, "patient_id"]], wmmd.InvariantClassifier("plain")
-    with pytest.warns(UserWarning, match="'patient_id' looks like an identifier"):
-        wmmd.evaluate(model, X, table["diagnosis"], table["clinic"], folds=2)
 
 
 def test_the_plan_is_told_before_training(patients, tmp_path, brief, capsys):

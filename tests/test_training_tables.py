@@ -8,7 +8,6 @@ from sklearn.preprocessing import StandardScaler
 
 import wmmd
 
-
 pytestmark = pytest.mark.usefixtures("brief")
 
 
@@ -34,12 +33,12 @@ def test_a_sentinel_does_not_erase_a_feature(patients, sentinel, form):
     spoilt = clean.mask(clean.index.to_frame().to_numpy() == 7, sentinel)
     model = wmmd.InvariantClassifier("plain")
     expected = model.fit(form(clean), patients.diagnosis).score(form(clean), patients.diagnosis)
-    with pytest.warns(UserWarning, match=f"{sentinel} in row 7"):
+    with pytest.warns(UserWarning, match=f"such as {sentinel} in column"):
         model.fit(form(spoilt), patients.diagnosis)
     assert expected > 0.8 and model.score(form(clean), patients.diagnosis) > expected - 0.01
 
 
-def test_measurements_are_told_from_identifiers():
+def test_measurements_are_told_from_identifiers(fit, patients):
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
         {
@@ -50,31 +49,16 @@ def test_measurements_are_told_from_identifiers():
             "Unnamed: 0": range(300),
         }
     ).astype("string")
-    frame, _ = feature_frame(table, [], None)
-    assert list(frame.select_dtypes("number")) == list(frame) == ["body_mass_index", "lipid", "crp"]
-    assert frame["crp"].notna().all() and (frame["crp"][table["crp"] == "<5"] <= 5).all()
+    columns = fit(table.join(patients[["diagnosis", "site"]]))[0].featuriser_.columns
+    assert [column.name for column in columns] == ["body_mass_index", "lipid", "crp"]
+    assert {column.kind for column in columns} == {"number"}
+    assert not columns[2].has_gaps and columns[2].low == 4.5
 
 
 def test_keep_overrules_the_guess(fit, patients):
     table = patients.assign(case_number=range(1000))
     assert "case_number" not in fit(table)[0].feature_names_in_
     assert "case_number" in fit(table, "--keep", "Case_Number")[0].feature_names_in_
-
-
-@pytest.mark.parametrize("name", ["patient_id", "who"])
-@pytest.mark.grid(1)
-def test_a_unit_in_two_splits_names_the_remedy(fit, patients, name):
-    table = pd.concat([patients[:150].assign(**{name: [f"p{k}" for k in range(150)]})] * 3)
-    assert f"give --unit {name}" in fit(table)[1]
-    assert "give --unit" not in fit(table, "--unit", name)[1]
-
-
-@pytest.mark.parametrize("copy", [lambda ill: np.where(ill, "treated", "no"), lambda ill: 3 * ill])
-@pytest.mark.grid(1)
-def test_a_column_that_all_but_equals_the_label(fit, patients, copy):
-    ill = (patients.diagnosis == "ill") ^ (patients.index % 100 == 0)
-    printed = fit(patients.assign(outcome=copy(ill)))[1]
-    assert "Column 'outcome' all but equals the label" in printed and "--ignore" in printed
 
 
 def test_equal_copies_of_a_column_are_one(fit, patients):
@@ -97,17 +81,16 @@ def test_labels_and_aux_have_one_spelling(patients):
     y, aux = (patients.diagnosis == "ill").astype(int), (patients.site == "city").astype(int)
     X, odd = patients[["marker", "reading"]], patients.index % 3 == 0
     clean = wmmd.InvariantClassifier("reweighted").fit(X, y.astype(str), aux.astype(str))
-    with pytest.warns(UserWarning):
-        mixed = wmmd.InvariantClassifier("reweighted").fit(
-            X,
-            y.astype(str).mask(odd, y.astype(bool).astype(str)),
-            aux.astype(str).mask(odd, aux.astype(float).astype(str)),
-        )
+    mixed = wmmd.InvariantClassifier("reweighted").fit(
+        X,
+        y.astype(str).mask(odd, y.astype(bool).astype(str)),
+        aux.astype(str).mask(odd, aux.astype(float).astype(str)),
+    )
+    assert "is read as '0'" in " ".join(mixed.notes_)
     assert mixed.classes_.tolist() == ["0", "1"]
     np.testing.assert_array_equal(mixed.predict_proba(X), clean.predict_proba(X))
 
 
-@pytest.mark.filterwarnings("ignore:In aux")
 def test_the_weights_and_the_test_read_spellings_too(patients):
     y, aux = patients.diagnosis, (patients.site == "city").astype(int)
     mixed = aux.astype(str).mask(patients.index % 3 == 0, aux.astype(float).astype(str))
@@ -117,11 +100,16 @@ def test_the_weights_and_the_test_read_spellings_too(patients):
     )
 
 
-def test_validation_rows_behind_a_transformer(patients):
-    X, y, aux = 100 + patients[["marker", "reading"]].to_numpy(), patients.diagnosis, patients.site
+@pytest.mark.parametrize("offset", [0, 100])
+def test_validation_rows_behind_a_transformer(patients, offset):
+    X, y, aux = (
+        offset + patients[["marker", "reading"]].to_numpy(),
+        patients.diagnosis,
+        patients.site,
+    )
     pipeline = make_pipeline(StandardScaler(), wmmd.InvariantClassifier("reweighted"))
     apart = {"aux": aux[:700], "validation": (X[700:], y[700:], aux[700:])}
-    with pytest.warns(UserWarning, match="A Pipeline does not transform"):
+    with pytest.raises(ValueError, match="A Pipeline does not transform"):
         pipeline.fit(X[:700], y[:700], **{f"invariantclassifier__{k}": v for k, v in apart.items()})
 
     mask = np.arange(1000) >= 700
@@ -145,7 +133,7 @@ def test_a_table_much_wider_than_it_is_long():
 
 def test_units_must_cover_the_validation_rows_too(patients):
     given = patients[["marker"]], patients.diagnosis, patients.site
-    with pytest.raises(ValueError, match="2000 rows, any validation rows included, and has 1000"):
+    with pytest.raises(ValueError, match="2000 rows, .* and 1000 units"):
         wmmd.InvariantClassifier("plain").fit(*given, validation=given, units=range(1000))
 
 

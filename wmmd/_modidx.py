@@ -2333,6 +2333,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'wmmd/method/groups.py'),
                                     'wmmd.method.groups.Roles': ('2_method/groups.html#roles', 'wmmd/method/groups.py'),
                                     'wmmd.method.groups.Roles.counting': ('2_method/groups.html#roles.counting', 'wmmd/method/groups.py'),
+                                    'wmmd.method.groups._as_groups': ('2_method/groups.html#_as_groups', 'wmmd/method/groups.py'),
                                     'wmmd.method.groups._aux_columns': ('2_method/groups.html#_aux_columns', 'wmmd/method/groups.py'),
                                     'wmmd.method.groups._columns_to_cut': ('2_method/groups.html#_columns_to_cut', 'wmmd/method/groups.py'),
                                     'wmmd.method.groups.is_quantity': ('2_method/groups.html#is_quantity', 'wmmd/method/groups.py'),

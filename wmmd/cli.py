@@ -18,6 +18,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -255,7 +256,7 @@ def _fit(args: argparse.Namespace) -> None:
     _check_free(args, "model.json", "metrics.json", "report.html")
     from wmmd._commands.fit import fit_table
 
-    _tell(fit_table(_request(args)), args.out)
+    _tell(fit_table(_request(args), partial(print, flush=True)), args.out)
     print(f"Saved the model in {args.out}")
 
 # %% ../nbs/plumbing/04_cli.ipynb #ec43b2fb
@@ -499,7 +500,7 @@ def _label(args: argparse.Namespace) -> None:
     request = _one_label_request(args)
     from wmmd._commands.label import PAGE, SHEET, label_table
 
-    asked, known, command = label_table(request, args.n)
+    asked, known, command = label_table(request, args.n, partial(print, flush=True))
     if known:  # so that a typing error shows
         print("Answers so far:", ", ".join(f"{name} ({count:,})" for name, count in known.items()))
     print(f"Look at {args.out / PAGE}, and fill in the {asked} new rows of {args.out / SHEET}.")

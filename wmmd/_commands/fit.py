@@ -6,9 +6,8 @@
 __all__ = ['request_encoder', 'encoded', 'fit_table']
 
 # %% ../../nbs/5_app/24_fit.ipynb #78d30a56
-import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -218,8 +217,11 @@ def _write(request: Request, model: Any, report: Report) -> None:
         discard_jobs(request.jobs.keys, request.jobs.folder)
 
 # %% ../../nbs/5_app/24_fit.ipynb #8f78842d
-def fit_table(request: Request) -> Report:
-    """Train, test, and write the model, `report.html` and `metrics.json` to `request.out`."""
+def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
+    """Train, test, and write the model, `report.html` and `metrics.json` to `request.out`.
+
+    Before the work starts, `tell` gets the notes on how the table was read.
+    """
     data = read_request(request)
     data, raw = read_inputs(data, data.spare)
     plan = _plan(data)
@@ -228,7 +230,7 @@ def fit_table(request: Request) -> Report:
     del data  # the text of a large table outweighs its numbers
     with exclusive(request.out), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The label can be read from")  # the user has kept it
-        logging.getLogger("wmmd").warning("\n".join(notes))
+        tell("\n".join([*notes, ""]))
         inputs = encoded(encoder, raw, plan.final == TEST, request.progress)
         model = _model(request, inputs.encoder, each)
         report = run_study(model, inputs, each, plan, is_from_sheet=bool(request.aux_file))

@@ -6,7 +6,6 @@
 __all__ = ['MAX_ASKED', 'SHEET', 'PAGE', 'RowsToLabel', 'rows_to_label', 'label_table']
 
 # %% ../../nbs/5_app/33_label.ipynb #952b3389
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -136,7 +135,9 @@ def _sheet(data: LabelledTable, shown: list[str], rows: np.ndarray) -> pd.DataFr
     return sheet_rows(table, shown, hidden, classes[rows], rows).reset_index(drop=True)
 
 
-def label_table(request: Request, count: int) -> tuple[int, dict[str, int], str]:
+def label_table(
+    request: Request, count: int, tell: Callable[[str], object] = str
+) -> tuple[int, dict[str, int], str]:
     """Write a round to `request.out`. Return the rows asked, those known in each group, and the command to fit."""
     sheet = request.out / SHEET
     is_first = not sheet.exists()
@@ -152,7 +153,7 @@ def label_table(request: Request, count: int) -> tuple[int, dict[str, int], str]
     is_test, encoder = is_test_row(data), request_encoder(data)
     used = np.flatnonzero(~is_test)
     with exclusive(request.out):
-        logging.getLogger("wmmd").warning("\n".join(data.reading.notes))
+        tell("\n".join([*data.reading.notes, ""]))
         inputs = encoded(encoder, raw, is_test, request.progress)
         _, features = inputs_and_features(InvariantClassifier(), GivenInputs([inputs.features]))
         asked, own = (used[:0], pd.DataFrame()) if is_first else read_sheet(sheet, data.whole)

@@ -244,6 +244,7 @@ def assign_splits(data: LabelledTable) -> np.ndarray:
 
 # %% ../../nbs/5_app/22_roles.ipynb #c50eca99
 _FIRST_LOOK = 1000  # rows; nearly every column varies within them, and is spared a full pass
+_MAX_NAMED = 8  # columns in a line
 _CONSTANT = "Left out as constant"
 _IDENTIFIERS = "Left out as identifiers or free text, unless named with --keep"
 
@@ -275,7 +276,7 @@ def usable_columns(data: LabelledTable, names: Sequence[str]) -> dict[str, Entri
     return used
 
 # %% ../../nbs/5_app/22_roles.ipynb #a88ae04c
-_MAX_NAMED = 8  # columns in a line
+_MAX_FLAGS = 30  # in an answer that we suggest
 
 
 def giveaways(data: LabelledTable, columns: dict[str, Entries]) -> list[str]:
@@ -286,7 +287,7 @@ def giveaways(data: LabelledTable, columns: dict[str, Entries]) -> list[str]:
 
 
 def _flags(flag: str, names: Sequence[str]) -> str:
-    return shlex.join(word for name in names[:_MAX_NAMED] for word in (flag, name))
+    return shlex.join(word for name in names[:_MAX_FLAGS] for word in (flag, name))
 
 
 def _ask_of_features(data: LabelledTable, columns: dict[str, Entries]) -> None:

@@ -194,8 +194,14 @@ def _missed_the_scaler(training: Any, validation: Any) -> bool:
 
 def check_validation_rows(found: Sequence[Mismatch], parts: Sequence[Any]) -> None:
     """Refuse validation rows that differ from the training rows, as `found` or by their scale."""
-    signs = [m.message for m in found if m.is_fatal or m.excess > _OTHER_SCALE]
     tables = [as_numpy(as_pandas(X)) for X in parts]
+    is_frame = isinstance(tables[0], pd.DataFrame)  # a new ward or a later date is no sign
+    words = set(map(str, tables[0].select_dtypes(exclude="number"))) if is_frame else set()
+    signs = [
+        m.message
+        for m in found
+        if m.is_fatal or (m.excess > _OTHER_SCALE and m.column not in words)
+    ]
     are_tables = all(isinstance(X, pd.DataFrame | np.ndarray) and X.ndim == 2 for X in tables)
     if not signs and are_tables and _missed_the_scaler(*tables):
         signs = ["the training rows are standardised, and these are not"]

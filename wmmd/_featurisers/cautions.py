@@ -50,9 +50,9 @@ def _change_rate(cells: Entries, sample: np.ndarray, y: np.ndarray) -> float:
     changes, rates = np.diff(y[order]) != 0, [np.inf]
     if cells.names is None:
         rates.append((changes.sum() - len(np.unique(y)) + 1) / len(y))
-    if _ROWS_A_VALUE * len(distinct) <= len(y):  # as codes, in no order
-        rates.append(changes[np.diff(codes) == 0].mean())
     is_code = cells.names is not None or len(distinct) <= _MOST_CODES
+    if _ROWS_A_VALUE * len(distinct) <= len(y) and (is_code or not (distinct % 1).any()):
+        rates.append(changes[np.diff(codes) == 0].mean())  # codes are in no order
     return min(rates) / (_CODE_BAR if is_code else _MEASUREMENT_BAR)
 
 

@@ -193,7 +193,7 @@ def column_mismatches(
         check = _Check(column, index, FALSE_ALARMS / (2 * width), by_chance)
         if found := (_in_numbers if column.categories is None else _in_categories)(check, read):
             message = f"column {column.name!r}: {'; '.join(one.message for one in found)}"
-            excess = 0 if column.dates else sum(one.excess for one in found)  # time goes on
+            excess = sum(one.excess for one in found)
             mismatches.append(
                 Mismatch(message, excess, any(f.is_fatal for f in found), column.name)
             )

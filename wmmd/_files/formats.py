@@ -10,7 +10,6 @@ __all__ = ['decode_text', 'read_text', 'read_delimited', 'row_counts', 'vector_c
 import csv
 import io
 import json
-import logging
 import re
 import warnings
 from collections import Counter, deque
@@ -36,8 +35,10 @@ def decode_text(data: bytes, path: Path) -> str:
     if best is None or "\0" in (text := str(best)):
         raise ValueError(f"{path} is not text: save it as UTF-8")
     if not best.encoding.startswith(("ascii", "utf")):
-        logging.getLogger("wmmd").info(
-            "%s is read as %s. If its accents look wrong, save it as UTF-8.", path, best.encoding
+        warnings.warn(
+            f"A file is not in UTF-8, and was read as {best.encoding}, which is a guess. If its accents"
+            " look wrong, save it as UTF-8.",
+            stacklevel=2,
         )
     return text
 

@@ -71,7 +71,6 @@ def quantile_bins(values: pd.Series, bins: int) -> pd.Series:
 
 # %% ../../nbs/2_method/02_groups.ipynb #9fb02a43
 _BINS = 4  # enough to show a trend or a hump, and few enough that every label meets every bin
-_DENSE = 0.8  # of the numbers up to the highest; a few sites may have no rows
 
 
 def _columns_to_cut(aux: pd.DataFrame, bins: int | None, reading: Reading) -> dict[Any, Entries]:
@@ -89,8 +88,8 @@ def _columns_to_cut(aux: pd.DataFrame, bins: int | None, reading: Reading) -> di
     cut = {}
     for name, (read, verdict) in numeric.items():
         values = pd.Series(read.values).dropna().drop_duplicates()
-        counts_up = values.min() in (0, 1) and len(values) > _DENSE * values.max()
-        if verdict is None and not (counts_up and (values % 1 == 0).all()):
+        counts_up = values.min() in (0, 1) and (values % 1 == 0).all()
+        if verdict is None and not counts_up:
             reading.ask(
                 f"The aux {name!r} has {len(values):,} numbers, from {values.min():g} to"
                 f" {values.max():g}. If they are codes, such as sites, give {reading.option('bins', 0)}."
@@ -103,6 +102,14 @@ def _columns_to_cut(aux: pd.DataFrame, bins: int | None, reading: Reading) -> di
     return cut
 
 # %% ../../nbs/2_method/02_groups.ipynb #2bd09bb2
+def _as_groups(cells: pd.Series, reading: Reading) -> pd.Series:
+    if cells.dtype.kind == "f" and cells.nunique() > MAX_LEVELS and (cells % 1).any():
+        if 2 * cells.nunique() > cells.count():
+            raise ValueError(f"aux {cells.name!r} looks continuous: cut it into a few bins")
+        cells = cells.astype("string")  # codes such as 1.1 and 1.2
+    return one_spelling(cells, "aux", reading)
+
+
 def read_aux(
     aux: pd.DataFrame, bins: int | None, reading: Reading
 ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
@@ -115,10 +122,12 @@ def read_aux(
     for name, cells in aux.items():
         if name in cut:
             groups[name] = quantile_bins(numbers[name], bins or _BINS)
+            if (words := cut[name].words) is not None:
+                reading.say(f"In {name}, words such as {words.iloc[0]!r} count as empty.")
             made = list_names(groups[name].cat.categories.tolist(), 6)
             reading.say(f"{name} is read as a quantity, and cut into bins: {made}.")
         else:
-            groups[name] = one_spelling(cells, "aux", reading)
+            groups[name] = _as_groups(cells, reading)
     return pd.DataFrame(groups), numbers if cut and not bins else None
 
 # %% ../../nbs/2_method/02_groups.ipynb #ff4a09f8

@@ -43,7 +43,7 @@ class LabelOptions:
         if self.task not in (None, "classification", "regression"):
             raise ValueError(f"task must be 'classification' or 'regression', not {self.task!r}")
         if self.task == "regression" and self.positive is not None:
-            raise ValueError("a quantity has no positive class")
+            raise ValueError("a positive class is not supported for regression")
 
 # %% ../../nbs/4_data/25_labels.ipynb #91955ba2
 _NINES_GAP = 5  # at least, so that the digit 9 is no outlier beside 3 and 5

@@ -209,7 +209,13 @@ def _copies_to_be_sure(table: Any, distinct: int) -> float:
 # %% ../../nbs/4_data/26_units.ipynb #338b49e0
 def _raw_entries(X: Any) -> list | None:
     """The texts, paths or pictures in `X`, if that is what it holds."""
-    X = X.iloc[:, 0] if isinstance(X, pd.DataFrame) and X.shape[1] == 1 else X
+    if isinstance(X, pd.DataFrame) and X.shape[1] == 1:  # unless it is a table of one category
+        glance = X.iloc[:_GLANCE, 0].dropna().astype(str)
+        X = (
+            X.iloc[:, 0]
+            if any(text.count(" ") > 1 or os.path.isfile(text) for text in glance)
+            else X
+        )
     is_column = isinstance(X, list | tuple | pd.Series) or getattr(X, "ndim", 0) == 1
     first = next(iter(X), None) if is_column and not sparse.issparse(X) else None
     return list(X) if isinstance(first, str | os.PathLike | Image.Image) else None

@@ -20,7 +20,7 @@ from wmmd.paper import benchmarks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-ALWAYS_RUN = "README", "CONTRIBUTING", "audit", "loss"  # the others take minutes
+ALWAYS_RUN = "README", "CONTRIBUTING", "audit", "loss", "roles"  # the others take minutes
 # The last of two equal flags wins, so these make a documented command small.
 SMALL_BACKBONE = ["--encoder", "resnet18.a1_in1k", "--size", "32"]
 ONE_SMALL_JOB = ["--profile", "smoke", "--max-jobs", "1", "--steps", "2"]

@@ -89,7 +89,7 @@ def test_python_asks_the_same_unless_a_type_or_an_estimator_answers(patients):
     assert len(wmmd.InvariantClassifier(**plain).fit(X, codes).classes_) == 40
 
 
-@pytest.mark.parametrize("gap", ["", "n/a", "NA", "null", "?"])
+@pytest.mark.parametrize("gap", ["", "n/a", "NA", "null", "?", "-"])
 @pytest.mark.parametrize("label", ["words", "codes", "quantity"])
 def test_rows_with_no_label_are_left_out_and_counted(read, patients, label, gap):
     y = {"words": patients.diagnosis, "codes": patients.index % 2, "quantity": patients.reading}
@@ -116,7 +116,7 @@ def test_python_leaves_them_out_too(patients):
     assert known[wmmd.rows_to_label(X, y, n=100)].all()
 
 
-@pytest.mark.parametrize("code", [9999, -9999, 999, 54321, "unknown"])
+@pytest.mark.parametrize("code", [9999, -9999, 999, -1, 54321, "unknown"])
 def test_a_label_far_from_all_others_is_a_question(code):
     age, model = (
         BRAINS.age.mask(BRAINS.index == 3, code),
@@ -129,6 +129,15 @@ def test_a_label_far_from_all_others_is_a_question(code):
     assert np.array_equal(found, clean)
 
 
+def test_what_may_be_a_class_or_none_is_not_guessed(read, patients):
+    table = patients.assign(diagnosis=patients.diagnosis.mask(patients.index % 50 == 0, "Unknown"))
+    with pytest.raises(ValueError, match="--missing Unknown"):
+        read(table)
+    assert len(read(table, missing=[])[0].each[0].classes) == 3
+    with pytest.raises(ValueError, match="one value, and is empty in"):
+        read(patients.replace({"well": ""}))
+
+
 def test_far_labels_may_be_real(read, patients):
     table = patients.assign(cost=np.random.default_rng(0).lognormal(size=1000))
     table.loc[0, "cost"] = 5000
@@ -139,6 +148,7 @@ def test_far_labels_may_be_real(read, patients):
     "label, last",
     [
         ("diagnosis", {"diagnosis": "Total"}),
+        ("diagnosis", {"diagnosis": "All patients"}),
         ("ill", {"ill": "sum"}),
         ("marker", {"ward": "Mean", "marker": 0.8}),
         ("marker", {"marker": "sum"}),

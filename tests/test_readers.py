@@ -28,7 +28,7 @@ LABELS = ["NA", "007", "Zürich", "a, b", 'say "hi"', "x;y", "<b>", "=1+1", "Non
     ),
     form=st.sampled_from(["csv", "csv", "csv.gz", "xlsx", "parquet", "jsonl"]),
     delimiter=st.sampled_from(",;\t|"),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     newline=st.sampled_from(["\n", "\r\n"]),
     header=st.sampled_from([str, str.upper, " {} ".format]),
     flags=st.tuples(*[st.booleans()] * 5),
@@ -78,7 +78,7 @@ def test_tables_read_back(
     [
         (b"", "is empty"),
         (b"a,b\n", "no rows under its header"),
-        (b"a,A\n1,2\n", "more than one column named 'a'"),
+        (b"a,a\n1,2\n", "more than one column named 'a'"),
         (b"a,b\n1,2\n3,4,5\n6,7\n", "row 3 .* has 3 cells"),
         (b'a,b\n1,"2\n3,4\n', "cannot read the table"),
         (b"PK\3\4 not a workbook", "cannot read the table"),
@@ -96,10 +96,10 @@ def test_bad_tables_are_refused(tmp_path, content, message):
         read_table(tmp_path / "t.csv")
 
 
-def test_an_old_code_page_is_read_and_named(tmp_path):
-    (tmp_path / "t.csv").write_text("site;dose\n" + "Zürich;1,5\nMalmö;2\n" * 30, "cp1252")
-    with pytest.warns(UserWarning, match="not in UTF-8, and was read as"):
-        assert set(read_table(tmp_path / "t.csv")["site"]) == {"Zürich", "Malmö"}
+@pytest.mark.parametrize("word", ["Muë Fîgâ-Voçgôtâ", "慈跋酒蕾", "Mada 👩‍🎨 ✅"])
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path, word):
+    (tmp_path / "t.csv").write_text("site,dose\n" + f"{word},1.5\nwell,2\n" * 30, "utf-8")
+    assert set(read_table(tmp_path / "t.csv")["site"]) == {word, "well"}
 
 
 def test_short_rows_keep_their_places(tmp_path):
@@ -209,7 +209,7 @@ def test_cut_and_oversized_images_are_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "saved", ["Café\r\nfever \r\n".encode("utf-8-sig"), "Cafe\u0301\u00a0\rfever".encode("utf-16")]
+    "saved", ["Café\r\nfever \r\n".encode("cp1252"), "Cafe\u0301\u00a0\rfever".encode("utf-16")]
 )
 def test_a_folder_of_texts_however_they_were_saved(tmp_path, saved):
     (tmp_path / "north/ill").mkdir(parents=True)

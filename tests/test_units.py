@@ -237,7 +237,7 @@ def test_pictures_go_by_their_row_and_their_copies_stay_together(cli, tmp_path):
     )
     small = "--image", "path", "--encoder", "resnet18.a1_in1k", "--size", 32
     printed = cli("label", "t.csv", *ROLES[:2], *small, "--out", "lab")
-    assert "40 rows are copies" in printed
+    assert "repeat: 40 in all" in printed
     sheet = pd.read_csv("lab/answers.csv")
     sheet.assign(your_answer=sheet.wmmd_row % 2).to_csv("lab/answers.csv", index=False)
     command = shlex.split(printed.partition("answers: wmmd ")[2])

@@ -17,6 +17,7 @@ from wmmd._commands.study import (
     aux_mode_of,
     changed,
     check_training,
+    positive_notes,
     run_study,
     with_aux_settled,
 )
@@ -108,6 +109,12 @@ def evaluate(
     if operating_point(estimator) and len(each) == 1:
         changes["positive"] = each[0].classes[each[0].roles.positive]
     report = run_study(changed(estimator, **changes), inputs, each, plan)
-    notes = [f"{len(plan.final):,} rows.", *chosen, *of_aux, *report.notes]
+    notes = [
+        f"{len(plan.final):,} rows.",
+        *chosen,
+        *positive_notes(each, Reading()),
+        *of_aux,
+        *report.notes,
+    ]
     command = f"wmmd.evaluate({' '.join(repr(estimator).split())}, X, y, aux, folds={folds})"
     return replace(report, notes=notes, settings=report.settings | {"command": command})

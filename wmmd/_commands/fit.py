@@ -32,6 +32,7 @@ from wmmd._commands.study import (
     aux_mode_of,
     check_training,
     fit_and_test,
+    positive_notes,
     run_study,
     with_aux_settled,
     with_baselines,
@@ -204,7 +205,8 @@ def _checked(data: LabelledTable, plan: Plan) -> list[NamedLabels]:
     with warnings.catch_warnings(action="ignore"):  # the fit will give them
         names = [own.roles.label for own in each]
         of_sites, *_ = for_each_label(names, lambda k: check_training(request, plan, each[k]))
-    for note in [*(note for own in each for note in own.notes), *of_sites]:
+    of_aux = [note for own in each for note in own.notes]
+    for note in [*positive_notes(each, data.reading), *of_aux, *of_sites]:
         data.reading.say(note)
     return each
 

@@ -98,10 +98,6 @@ def validate_parameters(model: Any) -> Method:
     if size is not None and not (isinstance(size, int | np.integer) and size >= _MIN_BATCH):
         raise ValueError(f"batch_size must be a whole number from {_MIN_BATCH} up, not {size!r}")
     check_precision(model.precision)
-    if operating_point(model) is None and model.positive is not None:
-        raise ValueError(
-            "positive names the class for sensitivity or specificity: give one of those"
-        )
     if estimator is not None and not method.balancings():
         raise ValueError(f"method {model.method!r} trains a network, and takes no estimator")
     if model.aux_mode == "additive" and aux_mode_for(model, method) != "additive":
@@ -155,12 +151,12 @@ def read_classes(
     )
     if given.names:
         _check_several(model, given.each)
+    given = replace(given, each=[with_positive(data, model.positive) for data in given.each])
     if point := operating_point(model):
         if (classes := len(given.each[0].classes)) > 2 and not reading.questions:
             raise ValueError(
                 f"{point.measure} needs two classes, and y has {classes}: set one against the rest"
             )
-        given = replace(given, each=[with_positive(data, model.positive) for data in given.each])
         require_positive(given.each, reading)
     return given, reading.finish()
 
@@ -288,8 +284,8 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
             crosses them unless that makes too many groups.
         sensitivity, specificity : a target, such as 0.9, for one of them. `predict` then meets it
             on held-out rows, in place of serving the worst group.
-        positive : the class that the target is about. It is needed unless the classes' names show
-            it, as 0 and 1 or "healthy" and "ill" do.
+        positive : the class that the target, and a report's sensitivity, are about. It is needed
+            unless the classes' names show it, as 0 and 1 or "healthy" and "ill" do.
         """
         self.method = method
         self.random_state = random_state

@@ -21,7 +21,7 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 # A version such as 3.1.20 is no date, so with points a short year needs a month of two digits.
 _YEAR_LAST = re.compile(rf"(\d\d?)(?!\.\d\.\d\d$)[-/.](\d\d?)[-/.]({_YEAR}|\d\d)(?=$|[ ,t])")
 _DATE = re.compile(
-    rf"{_YEAR_LAST.pattern}|{_YEAR}([-/]\d\d?$|[-/.]\d\d?[-/.]\d)"
+    rf"{_YEAR_LAST.pattern}|\d\d?[-/]{_YEAR}$|{_YEAR}([-/]\d\d?$|[-/.]\d\d?[-/.]\d)"
     rf"|\d\d?[-/ .]*{_MONTH}[-/ ,]*\d\d|{_MONTH}[-/ ]+(\d\d?,? )?{_YEAR}"
 )
 _MONTHS = 12

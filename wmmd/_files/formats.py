@@ -10,6 +10,7 @@ __all__ = ['decode_text', 'read_text', 'read_delimited', 'row_counts', 'vector_c
 import csv
 import io
 import json
+import math
 import re
 import warnings
 from collections import Counter, deque
@@ -31,15 +32,16 @@ from .spellings import fold
 
 # %% ../../nbs/4_data/05_formats.ipynb #d35465fd
 def decode_text(data: bytes, path: Path) -> str:
-    best = from_bytes(data).best()
+    best = from_bytes(
+        data,
+        cp_isolation=["cp1252", "utf_16", "utf_8"],
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
     if best is None or "\0" in (text := str(best)):
-        raise ValueError(f"{path} is not text: save it as UTF-8")
-    if not best.encoding.startswith(("ascii", "utf")):
-        warnings.warn(
-            f"A file is not in UTF-8, and was read as {best.encoding}, which is a guess. If its accents"
-            " look wrong, save it as UTF-8.",
-            stacklevel=2,
-        )
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
     return text
 
 

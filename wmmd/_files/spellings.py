@@ -83,9 +83,10 @@ def _gaps(found: list, role: str, from_file: bool) -> list:
     rest = [value for value in found if fold(value) not in MISSING_NUMBERS]
     words = [*MISSING_WORDS, "?"] if from_file else list(MISSING_WORDS)
     if len(rest) > 1 and all(isinstance(loose_form(value), Decimal) for value in rest):
-        words += _NO_NUMBER + (_DASHES if role == "label" else [])
-    elif len(rest) > 1 and role == "label":
+        words += _NO_NUMBER
+    if len(rest) > 1 and role == "label":
         words += [] if all(re.fullmatch("[A-Z]{2}", str(value)) for value in rest) else ["na"]
+        words += [] if any("+" in str(value) for value in rest) else _DASHES
     return [value for value in found if fold(value) in words]
 
 # %% ../../nbs/4_data/08_spellings.ipynb #9a2410cd

@@ -127,15 +127,19 @@ def without_duplicates(named: Iterable[tuple[Any, Any]], where: Any, key: Callab
         codes, found = pd.factorize(pd.Series(entries))
         return np.array([*map(canonical, found), ""], object)[codes]
 
-    first: dict[Any, tuple[Any, Any]] = {}
+    first: dict[Any, Any] = {}
+    kept: dict[Any, Any] = {}
     for name, entries in named:
-        earlier, same_name = first.setdefault(key(name), (name, entries))
-        if same_name is not entries and (differ := spelt(same_name) != spelt(entries)).any():
+        earlier = kept.get(name, first.setdefault(key(name), entries))
+        if earlier is not entries and not (differ := spelt(earlier) != spelt(entries)).any():
+            continue
+        if name in kept:
             raise ValueError(
-                f"{where} has more than one column named {earlier!r}, and they differ in"
+                f"{where} has more than one column named {name!r}, and they differ in"
                 f" {differ.sum():,} rows: rename one"
             )
-    return dict(first.values())
+        kept[name] = entries
+    return kept
 
 # %% ../../nbs/4_data/06_tables.ipynb #ccd55527
 def read_table(path: Path, wanted: Sequence[str] = ()) -> pd.DataFrame:

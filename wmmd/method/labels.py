@@ -18,7 +18,7 @@ from scipy import sparse
 from .._featurisers.columns import Entries, usual_range
 from .._files.frames import as_numpy, as_pandas
 from .._files.questions import Reading, list_names
-from .._files.spellings import Lookup, canonical, fold, one_spelling
+from .._files.spellings import MISSING_NUMBERS, Lookup, canonical, fold, one_spelling
 from .._files.tables import column_finder
 from wmmd.method.groups import (
     NamedLabels,
@@ -46,7 +46,7 @@ class LabelOptions:
             raise ValueError("a positive class is not supported for regression")
 
 # %% ../../nbs/4_data/25_labels.ipynb #91955ba2
-_NINES_GAP = 5  # at least, so that the digit 9 is no outlier beside 3 and 5
+_MIN_GAP = 5  # so that the digit 9 is no outlier beside 3 and 5
 
 
 def _far_values(values: np.ndarray, is_quantity: bool) -> np.ndarray:
@@ -57,7 +57,12 @@ def _far_values(values: np.ndarray, is_quantity: bool) -> np.ndarray:
     if len(rest := distinct[~is_nines]) < 2:
         return np.zeros(len(values), bool)
     is_far = is_nines & (
-        abs(distinct - distinct.clip(rest[0], rest[-1])) > max(np.ptp(rest), _NINES_GAP)
+        abs(distinct - distinct.clip(rest[0], rest[-1])) > max(np.ptp(rest), _MIN_GAP)
+    )
+    is_far[0] |= (
+        distinct[0] < 0 < distinct[1]
+        and distinct[1] - distinct[0] > _MIN_GAP
+        and distinct[0] % 1 == 0
     )
     if is_quantity:
         low, high = usual_range(finite, distinct)
@@ -68,20 +73,36 @@ def _far_values(values: np.ndarray, is_quantity: bool) -> np.ndarray:
 _TOTAL = re.compile(r"(grand |sub ?)?(totals?|sums?|mean|average|summe|gesamt|totale)( ?[:(].*)?")
 _SEARCHED = 50  # columns, from the left
 _MIN_SUMMED = 5  # values; fewer may add up by chance
+_LAST_ROWS = 3
+_MIN_ROWS = 20  # for each distinct label; in a smaller table, a class of one row is no surprise
 
 
-def _ends_in_totals(cells: pd.Series, values: np.ndarray, beside: pd.DataFrame | None) -> bool:
+def _rows_of_totals(
+    cells: pd.Series, values: np.ndarray, beside: pd.DataFrame | None
+) -> np.ndarray:
     """`values` are the label's `cells` as numbers, and `beside` has the table's other columns."""
+    found, finite = np.zeros(len(cells), bool), np.nan_to_num(values)
     others = [] if beside is None else [column for _, column in beside.iloc[:, :_SEARCHED].items()]
-    for column in [cells, *others]:
-        last = column.iloc[-1]
-        if isinstance(last, str) and _TOTAL.fullmatch(fold(last)) and (column == last).sum() == 1:
-            return True
-    above = values[:-1][np.isfinite(values[:-1])]
-    is_sum = np.isclose(values[-1], above.sum(), rtol=1e-4)
-    return bool(is_sum and np.count_nonzero(above) >= _MIN_SUMMED and values[-1] not in above)
+    for row in range(len(cells))[-_LAST_ROWS:]:
+        label, above = cells.iloc[row], finite[:row]
+        if pd.isna(label) or fold(label) in MISSING_NUMBERS:
+            continue
+        entries = [(column, column.iloc[row]) for column in [cells, *others]]
+        says_so = any(
+            isinstance(e, str) and _TOTAL.fullmatch(fold(e)) and (c == e).sum() == 1
+            for c, e in entries
+        )
+        is_odd_word = np.isnan(values[row]) and (cells == label).sum() == 1
+        is_sum = np.isclose(values[row], above.sum(), rtol=1e-4) and values[row] not in above
+        found[row] = (
+            says_so
+            or (is_odd_word and len(cells) > _MIN_ROWS * cells.nunique())
+            or (is_sum and np.count_nonzero(above) >= _MIN_SUMMED)
+        )
+    return found
 
 # %% ../../nbs/4_data/25_labels.ipynb #d218420c
+_UNKNOWN = "unknown", "unk", "not known", "missing", "pending", "not recorded"
 _MAX_LISTED = 10  # values in the answer that we suggest
 
 
@@ -97,10 +118,13 @@ def _doubtful_rows(
     values = read.values.astype(float) if read.names is None else np.full(len(cells), np.nan)
     doubts = {}
     if options.missing is None:
-        if _ends_in_totals(cells, values, beside) and pd.notna(cells.iloc[-1]):
-            doubts["looks like a row of totals"] = np.arange(len(cells)) == len(cells) - 1
-            values[-1] = np.nan
-        doubts["is far from all other values"] = _far_values(values, is_quantity)
+        doubts["looks like a row of totals"] = totals = _rows_of_totals(cells, values, beside)
+        doubts["is far from all other values"] = _far_values(
+            np.where(totals, np.nan, values), is_quantity
+        )
+        if not is_quantity and cells.dtype != "category":
+            words = [value for value in cells.dropna().unique() if fold(value) in _UNKNOWN]
+            doubts["may be no class"] = cells.isin(words).to_numpy(bool)
     if is_quantity and read.words is not None:
         doubts["is no number"] = cells.isin(read.words).to_numpy(bool)
     if not (doubts := {why: rows for why, rows in doubts.items() if rows.any()}):
@@ -161,11 +185,11 @@ def require_positive(each: Sequence[NamedLabels], reading: Reading) -> None:
 
 # %% ../../nbs/4_data/25_labels.ipynb #30e937e2
 def _findings(classes: list) -> dict[Any, list[str]]:
-    """The findings in each class. They count as joined if one of them also occurs alone."""
+    """The findings in each class. A comma or a semicolon joins them only if one also occurs alone."""
     alone = {fold(name) for name in classes if isinstance(name, str)}
     parts = {name: [part.strip() for part in re.split("[|;,]", str(name))] for name in classes}
     are_joined = any(len(own) > 1 and alone & set(map(fold, own)) for own in parts.values())
-    return parts if are_joined else {name: [str(name)] for name in classes}
+    return parts if are_joined or "|" in "".join(alone) else {name: [str(name)] for name in classes}
 
 
 def _classes(cells: pd.Series, options: LabelOptions, positive: Any, reading: Reading) -> pd.Series:
@@ -239,10 +263,6 @@ def _read_label(
             f" {quantity}. If they are the codes of classes, give {classes}."
         )
     is_quantity = options.if_unsure != "classification" if is_quantity is None else is_quantity
-    if task is None and read.names is None and pd.Series(read.values).nunique() > 2:
-        reading.say(
-            f"{cells.name} is read as {'a quantity' if is_quantity else 'the codes of classes'}."
-        )
     doubtful = _doubtful_rows(cells, read, is_quantity, options, beside, reading)
     if is_quantity:
         return pd.Series(read.values, cells.index).mask(doubtful), True
@@ -323,10 +343,20 @@ def read_labels(
         reading.say(
             f"{len(table) - len(rows):,} of {len(table):,} rows have no label, and were left out."
         )
+    if len(rows) < len(table) and read[0][0].nunique() == 1:
+        raise ValueError(
+            f"the label has one value, and is empty in {len(table) - len(rows):,} rows. If that means"
+            " the other class, fill it in"
+        )
     groups, uncut = read_aux(aux.iloc[rows].reset_index(drop=True), options.bins, reading)
     each = []
     for name, (values, is_quantity), positive in zip(table, read, positives, strict=True):
         data = (prepare_quantity if is_quantity else prepare_labels)(values.iloc[rows], groups)
+        if options.task is None and is_quantity:
+            reading.say(f"{name} is read as a quantity.")
+        elif options.task is None and len(data.classes) > 2:
+            classes = list_names(list(map(str, data.classes)), 8)
+            reading.say(f"{name} is read as {len(data.classes):,} classes: {classes}.")
         roles = Roles(name if isinstance(name, str) else f"label {name}", title)
         each.append(with_positive(replace(data, uncut=uncut, roles=roles), positive))
     return each, rows

@@ -8,6 +8,7 @@ __all__ = ['with_units', 'dicom_patients', 'with_copies', 'on_one_side']
 # %% ../../nbs/4_data/26_units.ipynb #f40efb71
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -58,6 +59,7 @@ def _keeps_cell(codes: np.ndarray, cell: np.ndarray, least: float = MIN_IDS) -> 
 # %% ../../nbs/4_data/26_units.ipynb #f090cd11
 _GLANCE = 100  # rows, in which a measurement will show a fraction
 _FRACTION = r"-?\d*[.,]\d*[1-9]\d*(e.*)?"
+_PAIR = r"\d{1,3}\D{1,2}\d{1,3}\D?"  # a blood pressure, a height or a time of day
 _MOST_SITES = 100
 _LARGEST = 0.1  # of the rows; a value that more share is a category or a placeholder
 _LONG_NUMBER = 1e7  # few measurements have so many digits
@@ -73,7 +75,8 @@ def _looks_like_ids(cells: pd.Series, codes: np.ndarray, cell: np.ndarray) -> bo
     if read.dates or counts.max() > _LARGEST * len(codes):
         return False
     if read.names is not None:
-        return has_few_rows_each(counts) or _keeps_cell(codes, cell)
+        are_pairs = all(re.fullmatch(_PAIR, name) for name in read.names[:_GLANCE] if name)
+        return (has_few_rows_each(counts) and not are_pairs) or _keeps_cell(codes, cell)
     low, high = np.nanmin(read.values), np.nanmax(read.values)
     are_serial = high - low < 2 * len(counts) or low > _LONG_NUMBER
     in_order = pd.factorize(read.values, sort=True)[0]
@@ -268,12 +271,10 @@ def with_copies(each: Sequence[NamedLabels], X: Any, reading: Reading) -> list[N
     if not (joined := len(np.unique(before)) - codes.max() - 1):
         return list(each)
     reading.say(
-        f"{joined:,} rows are copies of others, and are kept together with them. If they are"
+        f"Copies are kept together with the rows that they repeat: {joined:,} in all. If they are"
         f" independent, give {_to_turn_off(reading)}."
     )
-    return _counting(
-        each, codes, "distinct rows" if each[0].labels.unit is None else each[0].roles.units
-    )
+    return _counting(each, codes, "records" if each[0].labels.unit is None else each[0].roles.units)
 
 # %% ../../nbs/4_data/26_units.ipynb #d226042b
 def on_one_side(side: np.ndarray, unit: torch.Tensor | None, reading: Reading) -> np.ndarray:

@@ -163,3 +163,13 @@ def test_text_that_was_defused_reads_back(tmp_path):
     write_table(pd.DataFrame({"=name": texts}), tmp_path / "t.csv")
     assert "\n'=1+1\n" in (tmp_path / "t.csv").read_text()
     assert read_table(tmp_path / "t.csv")["=name"].tolist() == texts
+
+
+def test_a_frame_with_other_names_is_not_read_by_position():
+    rng = np.random.default_rng(0)
+    y, aux = rng.integers(0, 2, (2, 300))
+    X = pd.DataFrame({2019: y + rng.normal(size=300), 2020: rng.normal(size=300)})
+    model = wmmd.InvariantClassifier().fit(X, y, aux=aux)
+    assert np.array_equal(model.predict_proba(X.to_numpy()), model.predict_proba(X[[2020, 2019]]))
+    with pytest.raises(ValueError, match=r"2019.*X\.to_numpy\(\)"):
+        model.predict(X.set_axis([2021, 2022], axis=1))

@@ -7,6 +7,7 @@ __all__ = ['MIN_IDS', 'label_copies', 'has_few_rows_each', 'is_identifier', 'rea
 
 # %% ../../nbs/4_data/14_cautions.ipynb #78d30a56
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -42,14 +43,14 @@ _MOST_CODES = 10  # distinct numbers
 _ROWS_A_VALUE = 4
 
 
-def _change_rate(cells: Entries, sample: np.ndarray, y: np.ndarray) -> float:
+def _change_rate(cells: Entries, sample: np.ndarray, y: np.ndarray, classes: int) -> float:
     """How often `y` changes between rows that the column puts together, as a share of its bar."""
     values = cells.values[sample]
     order = values.argsort(kind="stable")
     codes, distinct = pd.factorize(values[order])
     changes, rates = np.diff(y[order]) != 0, [np.inf]
     if cells.names is None:
-        rates.append((changes.sum() - len(np.unique(y)) + 1) / len(y))
+        rates.append((changes.sum() - classes + 1) / len(y))
     is_code = cells.names is not None or len(distinct) <= _MOST_CODES
     if _ROWS_A_VALUE * len(distinct) <= len(y) and (is_code or not (distinct % 1).any()):
         rates.append(changes[np.diff(codes) == 0].mean())  # codes are in no order
@@ -67,7 +68,8 @@ def label_copies(columns: dict[str, Entries], y: np.ndarray) -> list[str]:
     by_chance = 1 - shares @ shares
     if by_chance * len(y) - len(shares) < _MIN_CHANGES:
         return []
-    return [name for name, cells in columns.items() if _change_rate(cells, sample, y) < by_chance]
+    rate = partial(_change_rate, sample=sample, y=y, classes=np.count_nonzero(shares))
+    return [name for name, cells in columns.items() if rate(cells) < by_chance]
 
 # %% ../../nbs/4_data/14_cautions.ipynb #3f3c4b34
 MIN_IDS = 20  # a column with fewer values is taken for categories

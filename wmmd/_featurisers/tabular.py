@@ -6,7 +6,6 @@
 __all__ = ['State', 'Featuriser', 'ArrayFeaturiser', 'match_columns', 'TableFeaturiser']
 
 # %% ../../nbs/4_data/15_featurisers.ipynb #78d30a56
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -202,7 +201,7 @@ def match_columns(columns: Sequence[Column], frame: pd.DataFrame, named: bool) -
         if named or len(given) != len(columns):
             raise
         if list(given) != list(range(len(given))):
-            warnings.warn(f"Columns are matched by position, since {error}", stacklevel=2)
+            raise ValueError(f"{error}. To match columns by position, pass X.to_numpy()") from None
         return list(given.values())
 
 # %% ../../nbs/4_data/15_featurisers.ipynb #b4aa6d76

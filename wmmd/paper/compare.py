@@ -42,7 +42,8 @@ def _entries(
 ) -> Iterator[tuple[dict[str, Any], Tensor]]:
     """What each method is and what it chose, and its scores for the test rows."""
     training, held, test = splits
-    units = None if held.unit is None else torch.cat([training.unit_or_row, held.unit])
+    # The rivals look for no copies, so neither do we.
+    units = False if held.unit is None else torch.cat([training.unit_or_row, held.unit])
     needed = not task.endswith("no shortcut")
     for method in RIVALS if needed else ("auto", "plain"):
         model = InvariantClassifier(method, seed)
@@ -115,7 +116,7 @@ class Trial:
     @property
     def key(self) -> str:
         methods = [*RIVALS, *_installed()]
-        return identity("comparison", 5, self.task, self.seed, methods, _digests(self.data))
+        return identity("comparison", 6, self.task, self.seed, methods, _digests(self.data))
 
     def run(self, checkpoint: Path) -> Result:
         records = []
@@ -145,7 +146,7 @@ class _RegressionTrial(Trial):
 class _BudgetTrial(Trial):
     @property
     def key(self) -> str:
-        return identity("label budgets", 2, self.task, self.seed, _digests(self.data))
+        return identity("label budgets", 3, self.task, self.seed, _digests(self.data))
 
     def run(self, checkpoint: Path) -> Result:
         records = []

@@ -108,7 +108,8 @@ def budget_entries(
 
     def scores(method: str, aux: Tensor) -> Tensor:
         model = InvariantClassifier(method, seed)
-        model.fit(rows.x, rows.y, aux.double().where(aux >= 0, torch.nan), units=rows.unit)
+        units = False if rows.unit is None else rows.unit
+        model.fit(rows.x, rows.y, aux.double().where(aux >= 0, torch.nan), units=units)
         return torch.from_numpy(model.predict_proba(x))
 
     plain = scores("plain", 0 * rows.aux)

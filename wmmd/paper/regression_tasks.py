@@ -110,11 +110,11 @@ def _combat(given_age: bool, training: _People, new: _People, seed: int) -> np.n
 
 # %% ../../nbs/6_paper/08_regression_tasks.ipynb #b58025af
 def _regressor(training: _People, new: _People, seed: int) -> np.ndarray:
-    return InvariantRegressor(seed).fit(*training).predict(new.x)
+    return InvariantRegressor(seed).fit(*training, units=False).predict(new.x)
 
 
 def _behind_the_remover(training: _People, new: _People, seed: int) -> np.ndarray:
-    remover = ShortcutRemover(seed).fit(*training)
+    remover = ShortcutRemover(seed).fit(*training, units=False)
     training, new = (people._replace(x=remover.transform(people.x)) for people in (training, new))
     return _ridge(training, new, seed)
 

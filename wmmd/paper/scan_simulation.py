@@ -89,7 +89,7 @@ def scan_table(designs: Sequence[ScanDesign] = SCAN_DESIGNS, runs: int = 400) ->
         false = [bool(scan(**scan_study(design, 0, rng)).shortcuts) for _ in range(runs)]
         found = [scan(**scan_study(design, _SHIFT, rng)).shortcuts for _ in range(runs // 4)]
         careless = [
-            bool(scan(**scan_study(design, 0, rng) | {"units": None}).shortcuts)
+            bool(scan(**scan_study(design, 0, rng) | {"units": False}).shortcuts)
             for _ in range(runs // 10)
         ]
         outcomes = {

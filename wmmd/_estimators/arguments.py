@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
 from .._featurisers.mismatches import Mismatch, bulleted
@@ -64,6 +65,8 @@ def _is_mask(validation: Any) -> bool:
 # %% ../../nbs/5_app/02_arguments.ipynb #b51a2da7
 def _parts(X: Any, y: Any, aux: Any, validation: Any) -> tuple[list[_Part], np.ndarray]:
     """The one or two parts that were given, and whether each of their rows is for validation."""
+    if isinstance(y, np.ndarray) and y.shape[1:] == (1,):
+        y = column_or_1d(y, warn=True)  # scikit-learn asks every estimator for this warning
     parts = [_Part(*map(collected, (X, y, aux)))]
     if isinstance(X, str | PathLike) and y is None:
         if aux is not None:

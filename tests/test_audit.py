@@ -143,7 +143,7 @@ def test_repeated_patients_on_the_command_line(cli, rng):
         table = study(rng, [50, 50]).rename_axis("patient_id").reset_index()
         table = table.loc[table.index.repeat(10)]
         table.assign(score=rng.normal(table["score"], 0.3)).to_csv("t.csv", index=False)
-        for more in ([], ["--unit", "patient_id"]):
+        for more in (["--no-unit"], []):
             cli("audit", "t.csv", *ROLES, "--score", "score", *more, "--out", "a", "--overwrite")
             verdicts.append(metrics("a")["verdict"])
     assert verdicts[::2].count("leaks") == 3 and verdicts[1::2].count("leaks") == 0

@@ -160,7 +160,7 @@ def test_a_last_row_of_totals_is_a_question(read, patients, label, last):
     with_totals = pd.concat([table, pd.DataFrame([last])])
     with pytest.raises(ValueError, match="row 1001 looks like a row of totals") as asked:
         read(with_totals, label=label)
-    answer = re.search(r"--missing (\S+)\. If", str(asked.value))[1]
+    (answer,) = shlex.split(re.search(r"--missing (.+?)\. If", str(asked.value))[1])
     assert len(read(with_totals, label=label, missing=[answer])[0].rows) >= 999
 
 

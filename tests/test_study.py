@@ -1,7 +1,9 @@
 """Folds, operating points and the report's first screen."""
 
+import contextlib
 import json
 import pickle
+import sys
 
 import numpy as np
 import pandas as pd
@@ -207,5 +209,7 @@ def test_the_plan_is_told_before_training(patients, tmp_path, brief, capsys):
 
     patients[:200].assign(part="train").to_csv(tmp_path / "t.csv", index=False)
     flags = ["--label", "diagnosis", "--aux", "site", "--split", "part", "--method", "plain"]
-    assert main(["fit", str(tmp_path / "t.csv"), *flags, "--out", str(tmp_path / "m")]) == 0
-    assert "marks no test rows" in capsys.readouterr().err
+    with contextlib.redirect_stderr(sys.stdout):
+        assert main(["fit", str(tmp_path / "t.csv"), *flags, "--out", str(tmp_path / "m")]) == 0
+    printed = capsys.readouterr().out
+    assert printed.index("marks no test rows") < printed.index("training plain")

@@ -48,7 +48,7 @@ def test_a_repeated_identifier_is_the_unit_and_no_feature(read, visits, name):
     assert units_of(data) == 120 and name not in X
     assert pd.Series(assign_splits(data)).groupby(table[name].to_numpy()).nunique().max() == 1
     assert units_of(read(table, ignore=(name,))[0]) == 120
-    assert units_of(read(table, no_unit=True)[0]) == 720
+    assert units_of(read(table, no_unit=True, ignore=(name,))[0]) == 720
 
 
 def test_what_merely_repeats_is_no_unit(read, patients):

@@ -68,7 +68,7 @@ def label_copies(columns: dict[str, Entries], y: np.ndarray) -> list[str]:
     by_chance = 1 - shares @ shares
     if by_chance * len(y) - len(shares) < _MIN_CHANGES:
         return []
-    rate = partial(_change_rate, sample=sample, y=y, classes=np.count_nonzero(shares))
+    rate = partial(_change_rate, sample=sample, y=y, classes=int((shares > 0).sum()))
     return [name for name, cells in columns.items() if rate(cells) < by_chance]
 
 # %% ../../nbs/4_data/14_cautions.ipynb #3f3c4b34

@@ -88,9 +88,9 @@ def scan_table(designs: Sequence[ScanDesign] = SCAN_DESIGNS, runs: int = 400) ->
         rng = np.random.default_rng(number)
         false = [bool(scan(**scan_study(design, 0, rng)).shortcuts) for _ in range(runs)]
         found = [scan(**scan_study(design, _SHIFT, rng)).shortcuts for _ in range(runs // 4)]
+        no_units: dict = {"units": False}
         careless = [
-            bool(scan(**scan_study(design, 0, rng) | {"units": False}).shortcuts)
-            for _ in range(runs // 10)
+            bool(scan(**scan_study(design, 0, rng) | no_units).shortcuts) for _ in range(runs // 10)
         ]
         outcomes = {
             "false_alarms": false,

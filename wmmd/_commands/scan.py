@@ -97,7 +97,7 @@ def _candidates(
             " --score, --image or --text."
         )
     data.reading.say(
-        f"The categories and dates were scanned, and kept from the model: {list_names(list(typed) or [''], 20)}."
+        f"The categories and dates were scanned, and kept from the model: {list_names(list(typed), 20)}."
         " To scan others, name them with --candidate."
     )
     return typed

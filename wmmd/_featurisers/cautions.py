@@ -83,20 +83,22 @@ def has_few_rows_each(counts: np.ndarray) -> bool:
 # %% ../../nbs/4_data/14_cautions.ipynb #cd0f227f
 def is_identifier(name: str, cells: Entries, units: int | None = None) -> bool:
     """`units` is how many patients there are, if some have several rows."""
-    values = cells.values
+    values, says = cells.values, name_says(name)
+    is_named_so = bool(says & {"person", "identifier"})
     if cells.names is None:
-        if cells.dates or not np.array_equal(values, np.rint(values), equal_nan=True):
+        if cells.dates or not is_named_so:
+            return False
+        if not np.array_equal(values, np.rint(values), equal_nan=True):
             return False
         counts = pd.Series(values).value_counts().to_numpy()
     else:
         counts = np.bincount(values, minlength=len(cells.names))[
             np.array(cells.names, object) != ""
         ]
-    distinct, says = np.count_nonzero(counts), name_says(name)
+    distinct = np.count_nonzero(counts)
     if distinct <= (2 if "person" in says else MIN_IDS):
         return False
-    is_personal = has_few_rows_each(counts) or bool(2 * distinct > (units or len(values)))
-    return bool(says & {"person", "identifier"}) or (cells.names is not None and is_personal)
+    return is_named_so or has_few_rows_each(counts) or bool(2 * distinct > (units or len(values)))
 
 # %% ../../nbs/4_data/14_cautions.ipynb #94f4f35c
 def _case_cautions(columns: Sequence[Column]) -> list[str]:

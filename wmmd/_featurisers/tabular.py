@@ -289,7 +289,7 @@ class TableFeaturiser(Featuriser):
         return column_cautions(self.columns, parts, y)
 
     def notes(self) -> list[str]:
-        left_out = f"Left out as identifiers or free text: {list_names(self.identifiers or [''])}."
+        left_out = f"Left out as identifiers or free text: {list_names(self.identifiers)}."
         return [left_out] * bool(self.identifiers) + reading_notes(self.columns)
 
     def attributes(self) -> dict[str, Any]:

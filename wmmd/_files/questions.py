@@ -16,7 +16,7 @@ from typing import Any
 # %% ../../nbs/4_data/23_questions.ipynb #cb2b83cf
 def list_names(names: Sequence[str], most: int = 4) -> str:
     shown = [*names[:most], *([f"{len(names) - most} more"] if len(names) > most else [])]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 # %% ../../nbs/4_data/23_questions.ipynb #fdec66b2
 class Question(ValueError):

@@ -241,7 +241,7 @@ def dicom_patients(X: Any) -> pd.DataFrame | None:
     return header_table(list(map(Path, entries)), ["PatientID"])
 
 # %% ../../nbs/4_data/26_units.ipynb #4919f7df
-def _copy_codes(X: Any, cell: np.ndarray) -> np.ndarray | None:
+def _copy_codes(X: Any, each: Sequence[NamedLabels]) -> np.ndarray | None:
     """A number for each set of copies, and -1 for any other row."""
     if entries := _raw_entries(X):
         codes = pd.factorize(pd.Series(list(map(_content, entries)), dtype=object))[0]
@@ -257,14 +257,13 @@ def _copy_codes(X: Any, cell: np.ndarray) -> np.ndarray | None:
     codes = np.where((counts[codes] > 1) & (counts[codes] <= _LARGEST * len(codes)), codes, -1)
     if len(counts) <= MIN_IDS or codes.max() < 0:
         return None
-    return (
-        codes if entries or _keeps_cell(codes, cell, _copies_to_be_sure(X, len(counts))) else None
-    )
+    are_copies = entries or _keeps_cell(codes, _cells(each), _copies_to_be_sure(X, len(counts)))
+    return codes if are_copies else None
 
 
 def with_copies(each: Sequence[NamedLabels], X: Any, reading: Reading) -> list[NamedLabels]:
     """The labels, with rows that are copies of each other in one unit."""
-    if (copies := _copy_codes(X, _cells(each))) is None:
+    if (copies := _copy_codes(X, each)) is None:
         return list(each)
     before = each[0].labels.unit_or_row.numpy()
     codes = _linked([before, copies])

@@ -2,17 +2,15 @@ website:
   sidebar:
     contents:
       - index.ipynb
-      - { section: Start here, contents: "1_start/*" }
-      - section: The method
-        contents:
-          - auto: "2_method/*.ipynb"
-          - { section: "Appendix: speed", contents: "2_method/speed/*" }
-      - section: The kernel
-        contents:
-          - auto: "3_kernel/*.ipynb"
-          - { section: "Appendix: the CPU", contents: "3_kernel/cpu/*" }
-      - { section: Data, contents: "4_data/*" }
-      - { section: Your own job, contents: "5_app/*" }
-      - { section: The paper, contents: "6_paper/*" }
-      - { section: Plumbing, contents: "plumbing/*" }
-      - { section: Appendix, contents: "7_appendix/*" }
+      - { section: Tutorials, contents: "01_tutorials/*" }
+      - { section: The kernel, contents: "02_kernel/*" }
+      - { section: Data, contents: "03_data/*" }
+      - { section: The method, contents: "04_method/*" }
+      - { section: The search, contents: "05_search/*" }
+      - { section: Inputs, contents: "06_inputs/*" }
+      - { section: The estimators, contents: "07_estimators/*" }
+      - { section: The audit, contents: "08_audit/*" }
+      - { section: The commands, contents: "09_commands/*" }
+      - { section: Plumbing, contents: "10_plumbing/*" }
+      - { section: Studies, contents: "11_studies/*" }
+      - { section: The paper, contents: "12_paper/*" }

@@ -108,7 +108,7 @@ def reversed_patients():
 def read(tmp_path):
     """Read a table as `wmmd fit` does, and stop before any work. Give its roles and its inputs."""
     from wmmd._commands.request import Request
-    from wmmd._commands.roles import read_inputs, read_request
+    from wmmd._commands.table import read_inputs, read_request
 
     def run(table, label="diagnosis", aux=("site",), **options):
         table.to_csv(tmp_path / "t.csv", index=False)

@@ -10,8 +10,8 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 
 import wmmd
-from wmmd._featurisers.backbones import load_backbone, named_backbone, to_pixels
-from wmmd._featurisers.encoders import ImageFeaturiser, encoder_featuriser
+from wmmd._inputs.backbones import load_backbone, named_backbone, to_pixels
+from wmmd._inputs.encoders import ImageFeaturiser, encoder_featuriser
 
 pytestmark = pytest.mark.usefixtures("brief")
 SIDE = {"height": 64, "width": 64}

@@ -11,7 +11,7 @@ NOTEBOOKS = sorted(
     path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts
 )
 PAGES = [*NOTEBOOKS, *sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-ILLUSTRATED = {"nbs", "1_start", "2_method", "3_kernel"}
+ILLUSTRATED = {"nbs", "01_tutorials", "02_kernel", "04_method", "05_search"}
 
 
 def each(paths):

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 
 import wmmd
-from wmmd._featurisers.backbones import Backbone
-from wmmd._report.sections import leave_one_group_out
+from wmmd._audit.report import leave_one_group_out
+from wmmd._inputs.backbones import Backbone
+from wmmd._inputs.labels import Labels
 from wmmd.cli import main
-from wmmd.method.weights import Labels
 
 ROLES = "--label", "diagnosis", "--aux", "site"
 SMALL = "--image", "file", "--encoder", "resnet18.a1_in1k", "--size", 32

@@ -10,9 +10,8 @@ from PIL import ExifTags, Image
 from torch import nn
 
 import wmmd
-from wmmd._featurisers.backbones import load_backbone
-from wmmd._featurisers.feature_cache import image_features
-from wmmd._files.images import read_image
+from wmmd._inputs.backbones import image_features, load_backbone
+from wmmd._inputs.images import read_image
 
 TWELVE_BITS = np.linspace(0, 4095, 96).astype(np.uint16).reshape(8, 12)
 COLOUR = np.dstack([TWELVE_BITS, TWELVE_BITS[::-1], TWELVE_BITS[:, ::-1]])

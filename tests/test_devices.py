@@ -12,19 +12,20 @@ from toy_sweep import Where
 
 import wmmd
 from wmmd._estimators.finetune import FineTune
-from wmmd._featurisers.backbones import load_backbone
-from wmmd._featurisers.encoders import encoder_featuriser
-from wmmd._featurisers.sentences import DEFAULT_ENCODER, TextEncoder, _always_mask, load_published
+from wmmd._inputs.backbones import load_backbone
+from wmmd._inputs.encoders import encoder_featuriser
+from wmmd._inputs.labels import Rows
+from wmmd._inputs.sentences import DEFAULT_ENCODER, TextEncoder, _always_mask, load_published
+from wmmd._plumbing.device import best_device, using_device
+from wmmd._plumbing.jobs import run_jobs, stored_result
 from wmmd._search.learners import _drop_inputs
 from wmmd._search.methods import METHODS
 from wmmd.data.composites import flip_and_turn
-from wmmd.device import best_device, using_device
-from wmmd.jobs import run_jobs, stored_result
 from wmmd.kernel.mmd import _sorted_median
-from wmmd.method import loss, trainer
-from wmmd.method.loss import LogitAdjusted, Objective
+from wmmd.method import objective, trainer
 from wmmd.method.models import Heads, Network
-from wmmd.method.weights import Rows, seeded
+from wmmd.method.objective import LogitAdjusted, Objective
+from wmmd.method.weights import seeded
 from wmmd.paper.experiment import _any_view
 
 Y, AUX = torch.arange(200) % 2, torch.arange(200) // 3 % 2
@@ -164,7 +165,7 @@ def test_a_loaded_encoder_follows_the_device(monkeypatch, kind):
 
 def test_the_estimator_keeps_off_a_gpu_when_told_to(monkeypatch, brief):
     with_gpu = SimpleNamespace(**vars(torch) | {"cuda": SimpleNamespace(is_available=lambda: True)})
-    monkeypatch.setattr("wmmd.device.torch", with_gpu)
+    monkeypatch.setattr("wmmd._plumbing.device.torch", with_gpu)
     seen, encoder = set(), nn.Linear(3, 4)
     encoder.register_forward_hook(lambda *_: seen.add(best_device()))
     x = torch.randn(200, 3, generator=seeded(0)) + 4 * Y[:, None]
@@ -191,7 +192,7 @@ def test_a_fine_tune_does_not_go_on_without_its_penalty(monkeypatch):
     def broken(*args, **options):
         raise RuntimeError("no kernel image")
 
-    monkeypatch.setattr(loss, "mmd2", broken)
+    monkeypatch.setattr(objective, "mmd2", broken)
     model = wmmd.InvariantClassifier(encoder=nn.Linear(3, 4), finetune=True, epochs=2)
     with pytest.raises(ValueError, match=r"every candidate with a penalty failed.*no kernel image"):
         model.fit(torch.randn(200, 3, generator=seeded(0)), Y, AUX)

@@ -10,7 +10,7 @@ import pytest
 from pydicom import encaps, uid
 
 import wmmd
-from wmmd._files.images import read_image
+from wmmd._inputs.images import read_image
 from wmmd.datasets import digits
 
 SCAN = np.random.default_rng(0).integers(1, 2000, (40, 48))

@@ -16,7 +16,6 @@ from torchvision.transforms.functional import to_pil_image
 
 from wmmd.datasets import digits, patient_table
 from wmmd.kernel.bench import _PEERS, SHAPES
-from wmmd.paper import benchmarks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]

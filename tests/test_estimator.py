@@ -14,11 +14,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import wmmd
-from wmmd._released.adapters import conclude
+from wmmd._inputs.labels import Rows
 from wmmd._search.correction import fit_readout
 from wmmd._search.methods import METHODS
 from wmmd.method.metrics import auroc
-from wmmd.method.weights import Rows
+from wmmd.method.weights import even_weights
 
 FEATURES = ["marker", "reading", "ward"]
 FORMAT_1 = Path(__file__).with_name("model_format_1")
@@ -105,7 +105,7 @@ def test_the_correction_does_no_harm_with_an_aux_score_that_knows_nothing():
         aux = torch.where(chances[1] < 0.85, y, 1 - y)
         s, rows = 2 * y + aux + noise[0], Rows(y, y, aux)
         scores = torch.stack([-s, s, -noise[1], noise[1]], 1)
-        corrected = fit_readout(scores, rows, rows.even_weights)(scores)
+        corrected = fit_readout(scores, rows, even_weights(rows))(scores)
         assert auroc(corrected, y) == pytest.approx(auroc(scores[:, :2], y), abs=1e-6)
 
 

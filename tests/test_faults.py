@@ -16,21 +16,20 @@ import torch
 import toy_sweep
 from torch import nn
 
-from wmmd._released.adapters import finetune
+from wmmd._inputs.labels import Rows
+from wmmd._plumbing.device import using_device
+from wmmd._plumbing.jobs import run_jobs, stored_result
 from wmmd._search.methods import METHODS
-from wmmd.device import using_device
-from wmmd.jobs import run_jobs, stored_result
 from wmmd.method import trainer
-from wmmd.method.loss import Objective
 from wmmd.method.models import Network
-from wmmd.method.weights import Rows, seeded
-from wmmd.paper.experiment import gather
+from wmmd.method.objective import Objective
+from wmmd.method.weights import seeded
+from wmmd.paper.experiment import gather, plan, reproduce
 from wmmd.paper.protocol import PROFILES
-from wmmd.paper.sweep import plan, reproduce
 
 # Drivers are forked from a server that has imported torch, so that each starts at once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["wmmd.jobs"])
+CONTEXT.set_forkserver_preload(["wmmd._plumbing.jobs"])
 
 
 def drive(folder, workers=1, scheduler=None):

@@ -7,8 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from wmmd._featurisers.backbones import load_backbone
-from wmmd._featurisers.feature_cache import image_features
+from wmmd._inputs.backbones import image_features, load_backbone
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import wmmd
-from wmmd._files.sheet import sheet_rows, with_answers
-from wmmd._files.tables import read_table
+from wmmd._commands.label import sheet_rows, with_answers
+from wmmd._inputs.tables import read_table
 from wmmd.datasets import patients as draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:aux is missing", "ignore:the training data has")

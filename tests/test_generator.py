@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from wmmd.data.composites import CLEAN_VARIANTS, TRAIN, Recipe, Simulation
-from wmmd.data.downloads import Archive, fetch
-from wmmd.data.sources import digit_sources, find_birds, find_scenes
+from wmmd._inputs.spellings import TRAIN
+from wmmd.data.generator import CLEAN_VARIANTS, Recipe, Simulation
+from wmmd.data.sources import Archive, digit_sources, fetch, find_birds, find_scenes
 
 DATA = Path(os.environ.get("WMMD_DATA", "data"))
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import wmmd
+from wmmd._inputs.labels import Rows
 from wmmd.method import trainer
-from wmmd.method.loss import LogitAdjusted, Objective
 from wmmd.method.models import Heads
-from wmmd.method.weights import Rows, seeded
+from wmmd.method.objective import LogitAdjusted, Objective
+from wmmd.method.weights import seeded
 
 OBJECTIVES = [
     Objective(weighted=False),

@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import wmmd
-from wmmd._files.tables import read_table, write_table
+from wmmd._inputs.tables import read_table, write_table
 
 pytestmark = pytest.mark.usefixtures("brief")
 NUMBERS = ["marker", "reading"]

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import wmmd
-from wmmd._featurisers.tabular import TableFeaturiser
+from wmmd._inputs.featurisers import TableFeaturiser
 
 pytestmark = pytest.mark.usefixtures("brief")
 

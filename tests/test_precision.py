@@ -9,11 +9,12 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import wmmd
+from wmmd._inputs.labels import Rows
 from wmmd.datasets import patients
 from wmmd.method import trainer
-from wmmd.method.loss import Objective
 from wmmd.method.models import Network
-from wmmd.method.weights import Rows, seeded
+from wmmd.method.objective import Objective
+from wmmd.method.weights import seeded
 
 X, Y, AUX = patients(600, agreement=0.5)
 

@@ -12,8 +12,8 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import wmmd
-from wmmd._featurisers.backbones import load_backbone, to_pixels
-from wmmd._featurisers.sentences import DEFAULT_ENCODER, SentenceEncoder
+from wmmd._inputs.backbones import load_backbone, to_pixels
+from wmmd._inputs.sentences import DEFAULT_ENCODER, SentenceEncoder
 
 RELEASED = Path(__file__).with_name("encoder_models_format_1")
 pytestmark = pytest.mark.usefixtures("brief")

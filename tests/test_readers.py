@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from wmmd._files import images, tables
-from wmmd._files.numbers import decimal_mark, numbers
-from wmmd._files.tables import find_column, folder_table, read_table
+from wmmd._inputs import images, tables
+from wmmd._inputs.tables import find_column, folder_table, read_table
+from wmmd._inputs.values import decimal_mark, numbers
 
 LABELS = ["NA", "007", "Zürich", "a, b", 'say "hi"', "x;y", "<b>", "=1+1", "None", "two\nlines"]
 
@@ -245,6 +245,6 @@ def test_a_parquet_text_column_over_2_gib(tmp_path):
 
 def test_the_limit_counts_a_parquet_file_decompressed(tmp_path, monkeypatch):
     pd.DataFrame({"note": [f"{k} " + "a" * 10_000 for k in range(100)]}).to_parquet(tmp_path / "t")
-    monkeypatch.setattr("wmmd._files.tables.MAX_BYTES", 5 * (tmp_path / "t").stat().st_size)
+    monkeypatch.setattr("wmmd._inputs.tables.MAX_BYTES", 5 * (tmp_path / "t").stat().st_size)
     with pytest.raises(ValueError, match="over the limit"):
         read_table(tmp_path / "t")

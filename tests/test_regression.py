@@ -16,7 +16,7 @@ from sklearn.svm import LinearSVR
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import wmmd
-from wmmd._search import regressors
+from wmmd._search import regression
 from wmmd.datasets import brain_table, patient_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:The chosen model failed")
@@ -26,7 +26,7 @@ X, X_FIELD = STUDY.filter(like="measure"), FIELD.filter(like="measure")
 
 @pytest.fixture(autouse=True)
 def few_trees(monkeypatch):
-    monkeypatch.setattr(regressors, "_TREE_SIZES", ((6, 30),))
+    monkeypatch.setattr(regression, "_TREE_SIZES", ((6, 30),))
 
 
 def share(predicted, people=FIELD):

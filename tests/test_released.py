@@ -23,7 +23,6 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import wmmd
-from wmmd._files import tables
 from wmmd.cli import main
 from wmmd.datasets import patients as draw_patients
 
@@ -153,8 +152,8 @@ def test_a_pickle_of_a_newer_format_is_refused():
 
 
 def test_the_released_audit_counts_units():
-    from wmmd.app.audit import audit
-    from wmmd.method.weights import Rows
+    from wmmd._audit.any_scores import audit
+    from wmmd._inputs.labels import Rows
 
     x, y, aux = (values.repeat_interleave(2, 0) for values in draw_patients(200, 0.5))
     scores = torch.stack([-x[:, 0], x[:, 0]], 1)

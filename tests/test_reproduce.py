@@ -9,13 +9,12 @@ import pandas as pd
 import pytest
 import torch
 
-from wmmd.data.composites import TEST, TRAIN
-from wmmd.method.loss import Objective
+from wmmd._inputs.spellings import TEST, TRAIN
+from wmmd.method.objective import Objective
 from wmmd.method.trainer import Schedule
 from wmmd.paper import diagnosis, experiment
-from wmmd.paper.claims import claims_table, curves
-from wmmd.paper.protocol import METHODS, OUR_METHODS, PROFILES, Grid, choose
-from wmmd.paper.sweep import Sweep, reproduce
+from wmmd.paper.experiment import Sweep, reproduce
+from wmmd.paper.protocol import METHODS, OUR_METHODS, PROFILES, Grid, choose, claims_table, curves
 
 FORMAT_1 = Path(__file__).with_name("sweep_format_1")
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import wmmd
-from wmmd._estimators.store import read_model, write_model
+from wmmd._estimators.base import read_model, write_model
+from wmmd._plumbing.files import DamagedFile
 from wmmd._search.trees import checked_trees
-from wmmd.files import DamagedFile
 
 
 @pytest.fixture(scope="module")

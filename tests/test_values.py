@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import wmmd
-from wmmd._featurisers.columns import Column, Entries
+from wmmd._inputs.columns import Column, Entries
 
 pytestmark = pytest.mark.usefixtures("brief")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from wmmd.device import best_device
-from wmmd.jobs import Result, identity, run_jobs, stored_result
+from wmmd._plumbing.device import best_device
+from wmmd._plumbing.jobs import Result, identity, run_jobs, stored_result
 
 COUNT = 12
 

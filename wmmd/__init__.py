@@ -10,32 +10,29 @@ __all__ = ['mmd2', 'MMDLoss', 'InvariantLoss', 'balance_weights', 'invariance_te
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._released.paths import serve_old_paths
-
 if TYPE_CHECKING:
     from wmmd._audit.any_scores import audit
-    from wmmd._audit.scan import scan
-    from wmmd._commands.evaluate import evaluate
+    from wmmd._audit.shortcuts import scan
     from wmmd._commands.label import rows_to_label
+    from wmmd._commands.study import evaluate
     from wmmd._estimators.classifier import InvariantClassifier, load
     from wmmd._estimators.regressor import InvariantRegressor
     from wmmd._estimators.remover import ShortcutRemover
     from wmmd.kernel.mmd import MMDLoss, mmd2
-    from wmmd.method.criterion import InvariantLoss
     from wmmd.method.invariance import invariance_test
+    from wmmd.method.invariant_loss import InvariantLoss
     from wmmd.method.weights import balance_weights
 
-serve_old_paths()
 
 _HOMES = {
     "mmd2": "kernel.mmd",
     "MMDLoss": "kernel.mmd",
-    "InvariantLoss": "method.criterion",
+    "InvariantLoss": "method.invariant_loss",
     "balance_weights": "method.weights",
     "invariance_test": "method.invariance",
     "audit": "_audit.any_scores",
-    "scan": "_audit.scan",
-    "evaluate": "_commands.evaluate",
+    "scan": "_audit.shortcuts",
+    "evaluate": "_commands.study",
     "rows_to_label": "_commands.label",
     "InvariantClassifier": "_estimators.classifier",
     "InvariantRegressor": "_estimators.regressor",

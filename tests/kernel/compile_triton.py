@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from wmmd.kernel import gpu, gpu_labels
+from wmmd.kernel import gpu, gpu_inputs
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
 BACKEND = make_backend(TARGET)
@@ -59,7 +59,7 @@ triton.JITFunction.run = build
 labels = torch.empty(1, 1, dtype=torch.int64)
 for strata in (None, labels):
     for weights in (None, labels.float(), labels.double()):
-        pairs, _ = gpu_labels.triton_pair_up(labels, weights, strata)
+        pairs, _ = gpu_inputs.triton_pair_up(labels, weights, strata)
 for n in (1, 256, 257, 16384):
     for d in (1, 5, 17, 33, 65, 128, 129, 2048):
         for bandwidths, want_gradient in ((1, True), (1, False), (3, True), (3, False)):

@@ -178,7 +178,7 @@ def test_tile_size_does_not_matter(backend, device, monkeypatch):
         arrays = x.numpy(), tuple(part.numpy() for part in inputs[1]), inputs[2].numpy(), True
         results = [[*map(torch.from_numpy, cpu_pass(*arrays, side))] for side in (32, 64, 256)]
     elif backend == "torch":
-        from wmmd.kernel.torch_tiles import torch_pass
+        from wmmd.kernel.pairs import torch_pass
 
         results = [torch_pass(*inputs, side) for side in (7, 64, 256)]
     else:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from wmmd.kernel import op, torch_tiles
+from wmmd.kernel import op, pairs
 
 
 @pytest.fixture
@@ -36,17 +36,17 @@ def test_auto_takes_it_where_triton_cannot_serve(monkeypatch, is_cuda, dtype, se
 
 @pytest.mark.parametrize("sigma", [2, 5, 1000])
 def test_without_float64_or_a_cpu_sized_tile(agrees, monkeypatch, problem, sigma):
-    monkeypatch.setitem(torch_tiles._TILE, "cpu", torch_tiles._TILE["accelerator"])
+    monkeypatch.setitem(pairs._TILE, "cpu", pairs._TILE["accelerator"])
     agrees(*problem, sigma=sigma)
-    monkeypatch.setattr(torch_tiles, "has_float64", lambda device: False)
+    monkeypatch.setattr(pairs, "has_float64", lambda device: False)
     agrees(*(part[::4] for part in problem), sigma=sigma)
 
 
 def test_when_the_user_allows_rough_products(agrees, device, problem):
-    assert not torch_tiles._rounds_products(torch.device(device))
+    assert not pairs._rounds_products(torch.device(device))
     torch.set_float32_matmul_precision("medium")
     try:
-        assert torch_tiles._rounds_products(torch.device(device))
+        assert pairs._rounds_products(torch.device(device))
         agrees(*problem, sigma=5)
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -55,6 +55,6 @@ def test_when_the_user_allows_rough_products(agrees, device, problem):
 def test_a_small_batch_on_an_accelerator_is_never_read():
     x = torch.empty(4, 256, 32, device="meta")  # which has no values to read
     row = x[..., 0]
-    pairs = torch_tiles.Pairs(row.double(), row, row.long(), row.long())
-    witness, pull = torch_tiles._sum_tiles(x, pairs, x[:, :1, :1], x[:, 0, :1], True, 128)
+    pairs = pairs.Pairs(row.double(), row, row.long(), row.long())
+    witness, pull = pairs._sum_tiles(x, pairs, x[:, :1, :1], x[:, 0, :1], True, 128)
     assert witness.shape == row.shape and pull.shape == x.shape

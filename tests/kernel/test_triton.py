@@ -60,7 +60,7 @@ def test_forward_and_backward_make_ten_launches_at_most(device, monkeypatch, n, 
 @pytest.mark.parametrize("labels", [[0, 1], [-(2**63), -1, 5, 2**63 - 1]], ids=["two", "odd"])
 @pytest.mark.grid(3)
 def test_fused_labels_give_the_same_pairs(device, n, labels):
-    from wmmd.kernel.gpu_labels import triton_pair_up
+    from wmmd.kernel.gpu_inputs import triton_pair_up
 
     generator = torch.Generator().manual_seed(n)
     draws = torch.randint(len(labels), (2, 1 + (n < 100), n), generator=generator)

@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
+from wmmd._studies import benchmarks
 from wmmd.datasets import digits, patient_table
 from wmmd.kernel.bench import _PEERS, SHAPES
 

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import wmmd
-from wmmd._commands.label import sheet_rows, with_answers
+from wmmd._inputs.sheet import sheet_rows, with_answers
 from wmmd._inputs.tables import read_table
 from wmmd.datasets import patients as draw
 

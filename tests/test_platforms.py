@@ -18,7 +18,7 @@ X, Y, AUX = patients(300)
 
 def test_only_trees_import_lightgbm():
     script = """
-import sys, numpy as np, wmmd, wmmd._commands.fit, wmmd._commands.fit, wmmd._studies.compare
+import sys, numpy as np, wmmd, wmmd._commands.fit, wmmd._commands.demo, wmmd._studies.compare
 x, y, aux = wmmd.datasets.patients(300)
 wmmd.InvariantClassifier("wMMD-reg-S").fit(x, y, aux).predict(x)
 assert "lightgbm" not in sys.modules

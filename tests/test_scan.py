@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
 import wmmd
-from wmmd._audit.shortcuts import scan as scanning
+from wmmd._audit import shortcuts as scanning
 from wmmd._studies.simulations import ScanDesign, scan_study
 
 SMALL = "--encoder", "resnet18.a1_in1k", "--size", 32

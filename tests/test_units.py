@@ -14,8 +14,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import wmmd
-from wmmd._commands.label import with_answers
 from wmmd._commands.table import assign_splits
+from wmmd._inputs.sheet import with_answers
 
 pytestmark = pytest.mark.usefixtures("brief")
 ROLES = "--label", "diagnosis", "--aux", "site"

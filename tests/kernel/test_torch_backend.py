@@ -55,6 +55,6 @@ def test_when_the_user_allows_rough_products(agrees, device, problem):
 def test_a_small_batch_on_an_accelerator_is_never_read():
     x = torch.empty(4, 256, 32, device="meta")  # which has no values to read
     row = x[..., 0]
-    pairs = pairs.Pairs(row.double(), row, row.long(), row.long())
-    witness, pull = pairs._sum_tiles(x, pairs, x[:, :1, :1], x[:, 0, :1], True, 128)
+    labels = pairs.Pairs(row.double(), row, row.long(), row.long())
+    witness, pull = pairs._sum_tiles(x, labels, x[:, :1, :1], x[:, 0, :1], True, 128)
     assert witness.shape == row.shape and pull.shape == x.shape

@@ -321,7 +321,7 @@ def _report_page(report: Report) -> str:
     chosen = []
     if candidates is not None and "chosen" in candidates:
         chosen = np.flatnonzero(candidates["chosen"]).tolist()
-        candidates = candidates.drop(columns="chosen").rename(columns={"outdone": "dominated"})
+        candidates = candidates.drop(columns="chosen")
     proxies = report.carriers
     if proxies is not None:
         shares = {name: proxies[name].map("{:.0%}".format) for name in ("values", "gaps")}

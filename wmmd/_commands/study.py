@@ -326,7 +326,7 @@ def _shown(candidates: pd.DataFrame) -> pd.DataFrame:
     if "mmd" in table:  # only the paper's methods vary the bandwidth
         settings += "|sigma"
     figures = "loss|auroc|worst_shift|mean_absolute_error|leak|mmd.*|pvalue|effect_size"
-    outcome = "collapsed|outdone|failure|chosen"
+    outcome = "collapsed|dominated|failure|chosen"
     return table.filter(regex=f"^({settings}|{figures}|{outcome})$").dropna(axis=1, how="all")
 
 # %% ../../nbs/09_commands/03_study.ipynb #a3b6862d

@@ -24,13 +24,13 @@ from wmmd._audit.candidates import (
     picture_measures,
     text_measures,
 )
-from .label import with_answers
 from .request import Request
 from .._inputs.columns import MIN_IDS, Entries, is_identifier, label_copies
 from .._inputs.images import header_field, header_table, identifies, is_dicom
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels, encode
 from .._inputs.roles import on_one_side, read_roles, with_copies
+from .._inputs.sheet import with_answers
 from .._inputs.spellings import TEST, TRAIN, VALIDATION, Reading, fold, list_names, splits, tidy
 from wmmd._inputs.tables import (
     column_places,

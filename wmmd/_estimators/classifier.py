@@ -63,15 +63,9 @@ from .._search.correction import OperatingPoint, Readout, point_threshold
 from .._search.learners import Learner
 from .._search.methods import Method, method_named
 from .._search.missing_aux import is_fair_sample, model_labelled
-from wmmd._search.search import (
-    EachLabel,
-    SearchResult,
-    cross_fit,
-    passes,
-    propose_learners,
-    select,
-)
+from .._search.search import EachLabel, SearchResult, cross_fit, propose_learners, select
 from .._search.targets import Classification, invariance_figures
+from ..method.selection import passes
 from ..method.trainer import MIN_OF_A_CELL, check_precision
 from ..method.weights import seeded
 

@@ -24,10 +24,9 @@ from torch import Tensor, nn
 from .._inputs.frames import take_rows
 from .._inputs.labels import Labels
 from .additive import additive_balance, by_column, stacked
-from .search import invariant_rule
 from .targets import Classification, Target
 from ..method.objective import LogitAdjusted, Objective
-from ..method.selection import Selection, standard_rule, two_step_rule
+from ..method.selection import Selection, invariant_rule, standard_rule, two_step_rule
 from wmmd.method.weights import (
     cell_weights,
     check_connected,

@@ -16,9 +16,8 @@ from scipy import stats
 
 from .._estimators.finetune import candidates_for
 from .._search.methods import method_named
-from .._search.search import invariant_rule
 from ..method.objective import LogitAdjusted, Objective
-from ..method.selection import Selection, standard_rule, two_step_rule
+from ..method.selection import Selection, invariant_rule, standard_rule, two_step_rule
 from ..method.trainer import Schedule
 
 # %% ../../nbs/12_paper/02_protocol.ipynb #3c4dad5c

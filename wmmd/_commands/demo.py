@@ -11,13 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .._audit.any_scores import as_audit
 from .._audit.classes import audit_scores
 from .._audit.report import Report
 from .._estimators.finetune import SCHEDULE, EncoderLearner, JobFolder, candidates_for
 from .._inputs.backbones import ImageEncoder
-from .._inputs.labels import Roles, Rows, join_rows
+from .._inputs.labels import Labels, Roles
 from .._search.methods import METHODS, Method
 from .._search.search import SearchResult, cross_fit, select
 from .._search.targets import Classification
@@ -29,9 +30,7 @@ AGREEMENT = 0.95  # as in Waterbirds
 _CLASSES = ["0-4", "5-9"]
 _GROUPS = ["temple", "flower"]
 _ROLES = Roles("label", "background", "digits")
-_SCHEDULE = replace(
-    SCHEDULE, epochs=20, learning_rate=5e-3
-)  # for a network that starts from nothing
+_SCHEDULE = replace(SCHEDULE, epochs=20, learning_rate=5e-3)  # for a network with no pretraining
 
 
 def small_cnn(seed: int) -> nn.Module:
@@ -50,11 +49,16 @@ def small_cnn(seed: int) -> nn.Module:
     return ImageEncoder(layers, [0.5] * 3, [0.25] * 3)
 
 # %% ../../nbs/09_commands/08_demo.ipynb #f02501c0
-def _fine_tuned(
-    method: Method, training: Rows, held_out: Rows, seed: int, progress: bool
-) -> SearchResult:
-    rows = join_rows(training, held_out)
-    mask = torch.arange(len(rows)) >= len(training)
+def _joined(*parts: tuple[Tensor, ...]) -> tuple[Tensor, Labels]:
+    """The pictures and the labels of several sets of digits."""
+    x, y, aux = map(torch.cat, zip(*parts, strict=True))
+    return x, Labels(y, aux, class_names=_CLASSES, group_names=_GROUPS, roles=_ROLES)
+
+
+def _fine_tuned(method: Method, seed: int, progress: bool) -> SearchResult:
+    training, held_out = (digits(split, AGREEMENT, seed) for split in ("train", "validation"))
+    x, labels = _joined(training, held_out)
+    is_held = torch.arange(len(x)) >= len(training[0])
     schedule = replace(_SCHEDULE, stratified=method.weighted)
     target, generator = Classification(_CLASSES), seeded(seed)
     with tempfile.TemporaryDirectory() as folder:
@@ -62,29 +66,18 @@ def _fine_tuned(
         learner = EncoderLearner(
             small_cnn(seed), method, candidates_for(method), schedule, jobs, seed, progress
         )
-        trained = cross_fit(
-            [learner], rows.x, rows.labels, target, method, generator, validation=mask
-        )
+        trained = cross_fit([learner], x, labels, target, method, generator, validation=is_held)
         return select(trained, generator)
 
 # %% ../../nbs/09_commands/08_demo.ipynb #7439b62b
 def demo(seed: int = 0, progress: bool = False) -> Report:
     """Train both models, and audit them on test digits that are shown on both backgrounds."""
-    training = Rows(*digits("train", AGREEMENT, seed))
-    held_out = Rows(*digits("validation", AGREEMENT, seed))
-    test = join_rows(*(Rows(*digits("test", agreement, seed)) for agreement in (0, 1)))
+    x, test = _joined(*(digits("test", agreement, seed) for agreement in (0, 1)))
     test = replace(test, unit=torch.arange(len(test) // 2).repeat(2))  # each digit, on both photos
+    usual = Labels(torch.arange(2), torch.arange(2))  # each class with its photo in training
     audits = {}
     for name, method in (("plain", METHODS["plain"]), ("wmmd", METHODS["auto"])):
-        result = _fine_tuned(method, training, held_out, seed, progress)
-        scores = result.readout(result.ensemble(test.x)).softmax(1)
-        audits[name] = audit_scores(
-            scores,
-            scores.argmax(1),
-            test.labels,
-            torch.arange(2),
-            (_CLASSES, _GROUPS),
-            seed,
-            roles=_ROLES,
-        )
+        result = _fine_tuned(method, seed, progress)
+        scores = result.readout(result.ensemble(x)).softmax(1)
+        audits[name] = as_audit(audit_scores(scores, scores.argmax(1), test, seed, training=usual))
     return Report("Digits on photos", audits, result.notes)

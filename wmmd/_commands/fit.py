@@ -16,17 +16,16 @@ import pandas as pd
 from PIL import Image
 from torch import Tensor
 
-from .._audit.classes import Audit
+from .._audit.any_scores import Audit
 from .._audit.gallery import thumbnail
-from .._audit.report import Report, at_unseen_sites, write_report
+from .._audit.report import Report, Tested, at_unseen_sites, write_report
 from .request import Request
 from wmmd._commands.study import (
     Inputs,
     Plan,
-    aux_mode_of,
-    check_training,
+    check_labels,
     fit_and_test,
-    positive_notes,
+    fitting,
     run_study,
     with_aux_settled,
     with_baselines,
@@ -38,14 +37,9 @@ from wmmd._commands.table import (
     read_inputs,
     read_request,
 )
-from wmmd._estimators.arguments import (
-    for_each_label,
-    operating_point,
-)
+from .._estimators.arguments import labelled_notes, operating_point
 from .._estimators.base import replacing_model
-from wmmd._estimators.classifier import (
-    InvariantClassifier,
-)
+from .._estimators.classifier import InvariantClassifier
 from .._estimators.regressor import InvariantRegressor, regression_method
 from .._inputs.encoders import EncoderFeaturiser, ImageFeaturiser, encoder_featuriser
 from .._inputs.frames import take_rows
@@ -79,19 +73,17 @@ def encoded(
     return Inputs(encoder.transform(raw, progress).numpy(), encoder, raw)
 
 # %% ../../nbs/09_commands/04_fit.ipynb #93e250dc
-def _model(request: Request, encoder: EncoderFeaturiser | None, each: Sequence[Labels]) -> Any:
-    data = each[0]
+def _model(request: Request, is_quantity: bool) -> Any:
+    """The estimator that was asked for, still without its encoder."""
     shared: dict[str, Any] = {
         "method": request.method,
         "random_state": request.seed,
-        "encoder": encoder,
         "strength": request.strength,
         "verbose": request.progress,
-        "aux_mode": aux_mode_of(data),
+        "aux_mode": request.aux_mode,
     }
-    if data.is_quantity:
+    if is_quantity:
         return InvariantRegressor(**shared)
-    has_positive = operating_point(request) and len(each) == 1
     return InvariantClassifier(
         finetune=request.finetune and request.jobs,
         epochs=request.epochs,
@@ -100,7 +92,6 @@ def _model(request: Request, encoder: EncoderFeaturiser | None, each: Sequence[L
         class_prior=request.class_prior,
         sensitivity=request.sensitivity,
         specificity=request.specificity,
-        positive=data.class_names[data.roles.positive] if has_positive else None,
         **shared,
     )
 
@@ -110,8 +101,8 @@ def _check_supported(request: Request, each: Sequence[Labels]) -> None:
     cases = {
         "regression": each[0].is_quantity,
         "several labels": len(each) > 1,
-        "over two classes and no --positive": len(each[0].class_names) > 2,
-        "additive aux": aux_mode_of(each[0]) == "additive",
+        "over two classes and no --positive": any(labels.classes > 2 for labels in each),
+        "additive aux": each[0].is_additive,
     }
     refused = {
         "--finetune": (request.finetune, ["regression", "several labels", "additive aux"]),
@@ -119,7 +110,7 @@ def _check_supported(request: Request, each: Sequence[Labels]) -> None:
             operating_point(request),
             ["regression", "over two classes and no --positive"],
         ),
-        "--leave-one-out": (request.leave_one_out, ["several labels", "additive aux"]),
+        "--leave-one-out": (request.leave_one_out, ["additive aux"]),
         "--class-prior": (request.class_prior is not None, ["regression"]),
         "--class-prior with shares": (
             isinstance(request.class_prior, list | dict),
@@ -136,23 +127,30 @@ def _check_supported(request: Request, each: Sequence[Labels]) -> None:
 _UNUSED = -1  # a row that is in no split
 
 
-def _unseen(request: Request, inputs: Inputs, data: Labels) -> tuple[pd.DataFrame, list[str]]:
+def _unseen(model: Any, inputs: Inputs, each: Sequence[Labels]) -> tuple[pd.DataFrame, list[str]]:
     """The figures at each unseen site, and notes on any that are missing."""
-    models = with_baselines(_model(request, inputs.encoder, [data]))
+    models = with_baselines(fitting(model, each, model.encoder))  # `model` must stay as it is
 
-    def attempt(name: str, training: Tensor, unseen: Tensor) -> tuple[Tensor, Tensor]:
+    def attempt(name: str, training: Tensor, unseen: Tensor) -> list[Tested]:
         part = np.select([training.numpy(), unseen.numpy()], [TRAIN, TEST], _UNUSED)
-        return fit_and_test(models[name], inputs, [data], part)[0]
+        return fit_and_test(models[name], inputs, each, part)
 
-    table = at_unseen_sites(attempt, list(models), data, data.group_names)
-    failed = table[table["note"] != ""].itertuples()
+    table = at_unseen_sites(attempt, list(models), each)
+    failed = table[table["note"] != ""].drop_duplicates(["unseen", "model"]).itertuples()
     notes = [f"Without {r.unseen}, there is no {r.model} model: {r.note}" for r in failed]
-    classes = [] if data.is_quantity else data.counts.count_nonzero(0).tolist()
-    if names := [str(data.group_names[group]) for group, count in enumerate(classes) if count == 1]:
-        notes.append(f"There is no AUROC for {list_names(names)}, where only one class occurs.")
-    if len(data.group_names) == 2:
+    notes += labelled_notes([own.roles.label for own in each], list(map(_one_class_notes, each)))
+    if each[0].groups == 2:
         notes.append("Leaving one of two groups out leaves one, so every such model is plain.")
     return table, notes
+
+
+def _one_class_notes(labels: Labels) -> list[str]:
+    classes = (
+        [] if labels.is_quantity else labels[labels.has_label].counts.count_nonzero(0).tolist()
+    )
+    if names := [str(labels.group_names[k]) for k, count in enumerate(classes) if count == 1]:
+        return [f"There is no AUROC for {list_names(names)}, where only one class occurs."]
+    return []
 
 # %% ../../nbs/09_commands/04_fit.ipynb #912e67b9
 _MISTAKES = 10  # two rows of the page
@@ -160,23 +158,21 @@ _THUMBNAIL = (160, 160)  # pixels: the width of a figure there
 
 
 def _worst_mistakes(
-    found: Audit, test: np.ndarray, data: Labels, inputs: Inputs, numbers: pd.Index
+    found: Audit, test: np.ndarray, inputs: Inputs, numbers: pd.Index
 ) -> list[tuple[Image.Image, str]]:
     """`numbers` has each row's number in the file."""
-    assert found.details.rows is not None and inputs.raw
-    scores, predicted, *_ = found.details.rows
-    rows, scale = data[test], cast(ImageFeaturiser, inputs.encoder).scale
-    wrong = (predicted != rows.y).nonzero()[:, 0]
+    assert inputs.raw
+    (scores, predicted, labels), scale = found.rows, cast(ImageFeaturiser, inputs.encoder).scale
+    wrong = (predicted != labels.y).nonzero()[:, 0]
     mistakes = []
-    for k in wrong[scores[wrong, rows.y[wrong]].argsort()[:_MISTAKES]].tolist():
+    for k in wrong[scores[wrong, labels.y[wrong]].argsort()[:_MISTAKES]].tolist():
         if (picture := thumbnail(inputs.raw[test[k]], scale, _THUMBNAIL)) is None:
             continue
-        label = data.class_names[rows.y[k]]
-        group = data.group_names[rows.aux[k]] if rows.aux[k] >= 0 else "unknown"
-        guess = f"{data.class_names[predicted[k]]} (p = {scores[k, predicted[k]]:.2f})"
-        mistakes.append(
-            (picture, f"Label {label}, aux {group}, predicted {guess}. Row {numbers[test[k]]}")
-        )
+        label = labels.class_names[labels.y[k]]
+        group = labels.group_names[labels.aux[k]] if labels.aux[k] >= 0 else "unknown"
+        guess = f"{labels.class_names[predicted[k]]} (p = {scores[k, predicted[k]]:.2f})"
+        caption = f"Label {label}, aux {group}, predicted {guess}. Row {numbers[test[k]]}"
+        mistakes.append((picture, caption))
     return mistakes
 
 # %% ../../nbs/09_commands/04_fit.ipynb #80ced19e
@@ -195,16 +191,11 @@ def _plan(data: LabelledTable) -> Plan:
     return Plan([split])
 
 
-def _checked(data: LabelledTable, plan: Plan) -> list[Labels]:
+def _checked(data: LabelledTable, model: Any, plan: Plan) -> list[Labels]:
     """The labels with their aux settled, if the model can be fitted to them."""
-    request = data.request
-    each = with_aux_settled(request, plan, data.each)
-    _check_supported(request, each)
-    with warnings.catch_warnings(action="ignore"):  # the fit will give them
-        names = [own.roles.label for own in each]
-        of_sites, *_ = for_each_label(names, lambda k: check_training(request, plan, each[k]))
-    of_aux = [note for own in each for note in own.notes]
-    for note in [*positive_notes(each, data.reading), *of_aux, *of_sites]:
+    each = with_aux_settled(model, plan, data.each)
+    _check_supported(data.request, each)
+    for note in check_labels(model, plan, each, data.reading):
         data.reading.say(note)
     return each
 
@@ -224,15 +215,15 @@ def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
     """
     data = read_request(request)
     data, raw = read_inputs(data, data.spare)
-    plan = _plan(data)
-    each, encoder = _checked(data, plan), request_encoder(data)
+    plan, model = _plan(data), _model(data.request, data.each[0].is_quantity)
+    each, encoder = _checked(data, model, plan), request_encoder(data)
     request, notes, numbers = data.request, data.reading.notes, data.table.index
     del data  # the text of a large table outweighs its numbers
     with exclusive(request.out), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The label can be read from")  # the user has kept it
         tell("\n".join([*notes, ""]))
         inputs = encoded(encoder, raw, plan.final == TEST, request.progress)
-        model = _model(request, inputs.encoder, each)
+        model = fitting(model, each, inputs.encoder)
         report = run_study(model, inputs, each, plan, is_from_sheet=bool(request.aux_file))
         command = {"command": request.command_line} if request.command_line else {}
         report = replace(
@@ -242,10 +233,10 @@ def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
             settings=report.settings | command,
         )
         if request.image and len(each) == 1 and not each[0].is_quantity:
-            mistakes = _worst_mistakes(report.subject, plan.test, each[0], inputs, numbers)
+            mistakes = _worst_mistakes(report.subject, plan.test, inputs, numbers)
             report = replace(report, mistakes=mistakes)
         if request.leave_one_out:
-            unseen, missing = _unseen(request, inputs, each[0])
+            unseen, missing = _unseen(model, inputs, each)
             report = replace(report, notes=report.notes + missing, unseen=unseen)
         _write(request, model, report)
     return report

@@ -8,16 +8,17 @@ __all__ = ['scan_table', 'write_scan']
 # %% ../../nbs/09_commands/06_scan.ipynb #b2eee44c
 import json
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from .._audit.any_scores import options_for_scores
+from .._audit.any_scores import options_for_scores, scores_by_label
 from .._audit.candidates import MAX_CANDIDATES, Typed, raw_kind, typed_columns
 from .._audit.shortcuts import Scan, scan_named
 from .fit import encoded, request_encoder
@@ -34,16 +35,12 @@ from wmmd._commands.table import (
     read_request,
     usable_columns,
 )
-from wmmd._estimators.classifier import (
-    InvariantClassifier,
-)
+from .._estimators.classifier import InvariantClassifier
 from .._estimators.regressor import InvariantRegressor
+from .._inputs.labels import Labels
 from .._inputs.spellings import fold, list_names
 from .._inputs.tables import columns_named
 from .._plumbing.files import atomic_folder, write_json
-
-if TYPE_CHECKING:
-    pass
 
 # %% ../../nbs/09_commands/06_scan.ipynb #d604ae64
 def _without_test_rows(data: LabelledTable) -> LabelledTable:
@@ -52,32 +49,35 @@ def _without_test_rows(data: LabelledTable) -> LabelledTable:
         raise ValueError(f"column {split!r} marks every row for the test")
     if left_out := len(data.rows) - len(used):
         data.reading.say(f"The {left_out:,} test rows of column {split!r} were left out.")
-    return replace(data, rows=data.rows[used], each=[data.each[0][used]])
+    return replace(data, rows=data.rows[used], each=[labels[used] for labels in data.each])
 
 # %% ../../nbs/09_commands/06_scan.ipynb #a13583c1
 _FOLDS = 3
 
 
-def _plain_scores(data: LabelledTable, raw: Any) -> Tensor:
+def _plain_scores(data: LabelledTable, raw: Any) -> list[Tensor]:
     request = data.request
     inputs = encoded(request_encoder(data), raw, np.zeros(len(data.rows), bool), request.progress)
     kind = InvariantRegressor if data.each[0].is_quantity else InvariantClassifier
     model = kind(method="plain", random_state=request.seed, encoder=inputs.encoder)
     plan = Plan.in_folds(joint_strata(data.each), _FOLDS, request.seed)
     logging.getLogger("wmmd").info("training a plain model")
-    ((scores, _),) = out_of_fold(model, inputs, data.each, plan)
+    tested = out_of_fold(model, inputs, data.each, plan)
     data.reading.say(f"The scores are a plain model's, out of {_FOLDS} folds.")
-    return scores[plan.test.argsort()]
+    return [scores[plan.test.argsort()] for scores, _ in tested]
 
 # %% ../../nbs/09_commands/06_scan.ipynb #7befec44
+def _is_prediction(column: str, each: Sequence[Labels]) -> bool:
+    """Whether `wmmd predict` would give a column this name."""
+    if len(each) == 1:
+        return column in {"prediction", *(f"p_{fold(name)}" for name in each[0].class_names)}
+    names = "|".join(re.escape(fold(labels.roles.label)) for labels in each)
+    return bool(re.match(f"(p|prediction)_({names})(_|$)", column))
+
+
 def _free_columns(data: LabelledTable, has_scores: bool) -> list[str]:
-    ours = (
-        {"prediction", *(f"p_{fold(name)}" for name in data.each[0].class_names)}
-        if has_scores
-        else set()
-    )
-    ours |= {"file"} if data.request.table.is_dir() else set()
-    return [name for name in data.spare if fold(name) not in ours]
+    free = [name for name in data.spare if fold(name) != "file" or not data.request.table.is_dir()]
+    return [name for name in free if not (has_scores and _is_prediction(fold(name), data.each))]
 
 
 def _candidates(
@@ -129,7 +129,8 @@ def scan_table(request: Request, scores: Sequence[str], candidates: Sequence[str
     """Scan the columns `candidates`, or all. With no columns of `scores`, train a model first."""
     if scores and request.split:
         raise ValueError("--score takes no --split: give only rows that the model never saw")
-    options = options_for_scores(request.label_options, len(scores)) if len(scores) > 1 else None
+    are_by_class = len(scores) > len(request.labels)
+    options = options_for_scores(request.label_options, len(scores)) if are_by_class else None
     data = _without_test_rows(read_request(request, scores, options))
     request, reading = data.request, data.reading
     is_table = not (request.image or request.text)
@@ -140,27 +141,23 @@ def scan_table(request: Request, scores: Sequence[str], candidates: Sequence[str
         data, raw = data.with_copies(data.table[[*columns_named(data.table, scores), *typed]]), None
     else:
         data, raw = read_inputs(data, [name for name in free if name not in typed])
-    given = read_scores(data, scores)[0] if scores else None
+    given = scores_by_label(*read_scores(data, scores), data.each, reading) if scores else []
     reading.finish()
     measures = input_measures(
         data.table, request.table, request.image, request.text, request.progress
     )
     new = measures.set_axis(data.table.index).drop(columns=list(typed), errors="ignore")
     typed |= typed_columns(new, replace(reading, decimal="."))
-    values = _plain_scores(data, raw) if given is None else given
+    values = [own for own, _ in given] or _plain_scores(data, raw)
     command = partial(_next_fit, data, [name for name in free if name not in named])
-    return scan_named(values, data.each[0], typed, request.seed, command, reading.notes)
+    return scan_named(values, data.each, typed, request.seed, command, reading.notes)
 
 
 def write_scan(found: Scan, folder: Path) -> None:
     """Write `scan.html` and `scan.json`."""
     columns = json.loads(found.table.reset_index().to_json(orient="records", double_precision=15))
     about = {"shortcuts": found.shortcuts, "summary": found.summary, "command": found.command}
+    about |= {"columns": columns, "notes": found.notes}
     with atomic_folder(folder) as staging:
         found.save(staging / "scan.html")
-        write_json(
-            staging / "scan.json",
-            "wmmd-scan",
-            1,
-            about | {"columns": columns, "notes": found.notes},
-        )
+        write_json(staging / "scan.json", "wmmd-scan", 1, about)

@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from .._audit.any_scores import Options, audit_named, options_for_scores, score_table
-from .._audit.verdict import TOLERANCE
+from .._audit.any_scores import AuditOptions, audit_named, options_for_scores, score_table
+from .._audit.verdict import SHIFT_TOLERANCE
 from .request import Request
 from wmmd._commands.table import (
     LabelledTable,
@@ -32,13 +32,20 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/09_commands/05_scores.ipynb #4f1bc8f7
 def _added_columns(model: Any, x: Any, allow_mismatch: bool) -> dict[str, Any]:
-    if isinstance(model, InvariantRegressor):
-        return {"prediction": predict_quantity(model, x, allow_mismatch)}
-    predicted, p = predict_with_proba(model, x, allow_mismatch)
-    added = {"prediction": predicted}
-    if has_several_labels(model):
-        added = {f"prediction_{name}": predicted[:, k] for k, name in enumerate(model.classes_)}
-    return added | {f"p_{name}": p[:, k] for k, name in enumerate(model.classes_)}
+    predictions, probabilities = {}, {}
+    suffixes = [f"_{name}" for name in label_names(model)] or [""]
+    each = zip(suffixes, each_label(model), predict_each(model, x, allow_mismatch), strict=True)
+    for suffix, member, (values, p) in each:
+        predictions[f"prediction{suffix}"] = values
+        if p is None:
+            continue
+        if suffix and member.classes_.tolist() == [0, 1]:
+            probabilities[f"p{suffix}"] = p[:, 1]
+        else:
+            probabilities |= {
+                f"p{suffix}_{name}": p[:, k] for k, name in enumerate(member.classes_)
+            }
+    return predictions | probabilities
 
 
 def predict_table(
@@ -53,7 +60,8 @@ def predict_table(
 ) -> pd.DataFrame:
     """The rows of a table or folder in order, with `prediction` and a `p_<class>` for each class.
 
-    Several labels get a `prediction_<label>` and a `p_<label>` each.
+    Several labels each get a `prediction_<label>`, and a `p_<label>` if they are zeros and ones, or
+    else a `p_<label>_<class>` for each class.
     `column` has the images or texts, if its name is not the one that the model knows.
     `allow_mismatch` goes on, with a warning, where most of a column is unlike training.
     """
@@ -81,15 +89,15 @@ def audit_table(
     request: Request,
     scores: Sequence[str],
     threshold: float | None = None,
-    tolerance: float = TOLERANCE,
+    tolerance: float = SHIFT_TOLERANCE,
 ) -> "Report":
     """Audit the columns `scores` of a table."""
     from wmmd._audit.report import Report  # with matplotlib, which prediction does without
 
-    given = options_for_scores(request.label_options, len(scores) // len(request.labels))
+    given = options_for_scores(request.label_options, len(scores), len(request.labels))
     data = read_request(request, scores, given)
     values, columns = read_scores(data, scores)
-    options = Options(threshold, request.seed, tolerance, request.aux_mode, given.positive)
+    options = AuditOptions(threshold, request.seed, tolerance, request.aux_mode, given.positive)
     found = audit_named(values, columns, data.with_copies(values).each, options, data.reading)
     title = f"Do the scores in {request.table.name} depend on {data.each[0].roles.aux}?"
     return Report(title, {"model": found}, list(found.notes))

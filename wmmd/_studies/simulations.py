@@ -24,7 +24,7 @@ from torch import Tensor
 
 from .._audit.quantities import assess_groups
 from .._audit.shortcuts import scan
-from .._audit.verdict import TOLERANCE, Findings, assess_cells
+from .._audit.verdict import SHIFT_TOLERANCE, Findings, assess_cells
 from .._commands.study import Plan
 from .._estimators.classifier import InvariantClassifier
 from .._inputs.labels import Labels
@@ -80,7 +80,7 @@ class _Design:
 def _assessed(scores: Tensor, labels: Labels, seed: int) -> Findings:
     """The findings, with error rates at the threshold halfway between the classes."""
     predicted = scores[:, 0] > 1 if labels.classes == 2 else scores.argmax(1)
-    return assess_cells(scores, labels, TOLERANCE, seed, predicted == labels.y)
+    return assess_cells(scores, labels, SHIFT_TOLERANCE, seed, predicted == labels.y)
 
 
 _LABELS = (2, False), (2, True), (10, False)  # classes, and whether the last is rare
@@ -195,7 +195,10 @@ def quantity_table(
     for number, design in enumerate(designs):
         rng = np.random.default_rng(number)
         clean, leaky = (
-            [assess_groups(*_age_study(*design, leak, rng), TOLERANCE, run) for run in range(count)]
+            [
+                assess_groups(*_age_study(*design, leak, rng), SHIFT_TOLERANCE, run)
+                for run in range(count)
+            ]
             for leak, count in ((0, runs), (1, runs // 2))
         )
         record = dict(zip(("sites", "score", "visits"), design, strict=True))
@@ -251,7 +254,9 @@ def fold_table(
         rng = np.random.default_rng(number)
         clean, leaky = (
             [
-                assess_cells(*_pooled_study(models[name], sites, visits, leak, rng), TOLERANCE, run)
+                assess_cells(
+                    *_pooled_study(models[name], sites, visits, leak, rng), SHIFT_TOLERANCE, run
+                )
                 for run in range(count)
             ]
             for leak, count in ((0, runs), (1, 0 if name == "ours" else runs // 4))

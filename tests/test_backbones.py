@@ -10,8 +10,9 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 
 import wmmd
-from wmmd._inputs.backbones import load_backbone, named_backbone, to_pixels
-from wmmd._inputs.encoders import ImageFeaturiser, encoder_featuriser
+from wmmd._estimators.migrations import PooledImageFeaturiser
+from wmmd._inputs.backbones import load_backbone, to_pixels
+from wmmd._inputs.encoders import encoder_featuriser
 
 pytestmark = pytest.mark.usefixtures("brief")
 SIDE = {"height": 64, "width": 64}
@@ -96,23 +97,23 @@ def test_a_mended_backbone_has_another_key_in_the_cache(kind, tmp_path):
         hub.MobileViTImageProcessor(
             size=SIDE, crop_size=SIDE, image_mean=[0.0] * 3, image_std=[1.0] * 3
         ).save_pretrained(tmp_path)
-    old = named_backbone(str(tmp_path), None, "cpu", None, legacy=True)
+    old = PooledImageFeaturiser(str(tmp_path)).backbone
     assert old.fingerprint != load_backbone(str(tmp_path)).fingerprint
 
 
 def test_dinov2_is_as_it_was():
-    old = named_backbone("facebook/dinov2-small", 56, "cpu", None, legacy=True)
+    old = PooledImageFeaturiser("facebook/dinov2-small", size=56).backbone
     new, pixels = load_backbone("facebook/dinov2-small", 56), to_pixels(PICTURES[:2], 56)
     assert new.fingerprint == old.fingerprint and torch.equal(new.embed(pixels), old.embed(pixels))
 
 
 def test_a_model_of_format_2_keeps_its_recipe(tmp_path):
     saved("EfficientNet", tmp_path / "net")
-    encoder = ImageFeaturiser(str(tmp_path / "net"), legacy=True)
+    encoder = PooledImageFeaturiser(str(tmp_path / "net"))
     model = wmmd.InvariantClassifier("plain", encoder=encoder).fit(PICTURES, Y, AUX)
     model.save(tmp_path / "model")
     about = json.loads((tmp_path / "model/model.json").read_text())
-    for key in ("legacy", "preparation", "columns"):
+    for key in ("recipe", "preparation", "columns"):
         del about["source"][key]
     (tmp_path / "model/model.json").write_text(json.dumps(about | {"version": 2}))
     found = wmmd.load(tmp_path / "model").predict_proba(PICTURES)

@@ -168,10 +168,16 @@ def test_several_columns_as_a_data_loader_gives_them(size, form):
         "tensor": torch.stack([SITE, ward], 1).float(),
     }.get(form, rows)
     criterion, crossed = wmmd.InvariantLoss(Y, frame), wmmd.InvariantLoss(Y, 2 * SITE + ward)
-    loader = DataLoader(items, size, collate_fn=list if form == "rows" else None)
+    loader = DataLoader(items, size, collate_fn=pd.DataFrame if form == "rows" else None)
     for aux, at in list(zip(loader, torch.arange(300).split(size), strict=True))[:4]:
         expected = crossed(LOGITS[at], Y[at], (2 * SITE + ward)[at])
         torch.testing.assert_close(criterion(LOGITS[at], Y[at], aux), expected)
+
+
+def test_a_batch_as_a_list_of_rows_is_refused():
+    rows = list(zip(NAMES.tolist(), (torch.arange(300) // 3 % 2).tolist(), strict=True))
+    with pytest.raises(ValueError, match="read as the columns of aux: give rows as an array"):
+        wmmd.InvariantLoss(Y, rows)(LOGITS, Y, rows)
 
 
 @pytest.mark.parametrize("objective", ["auto", "paper"])

@@ -12,8 +12,9 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import wmmd
+from wmmd._estimators.migrations import MeanEncoder
 from wmmd._inputs.backbones import load_backbone, to_pixels
-from wmmd._inputs.sentences import DEFAULT_ENCODER, SentenceEncoder
+from wmmd._inputs.sentences import DEFAULT_ENCODER
 
 RELEASED = Path(__file__).with_name("encoder_models_format_1")
 pytestmark = pytest.mark.usefixtures("brief")
@@ -60,7 +61,9 @@ def test_released_models_predict_as_they_did(name, cli, tmp_path):
 
 def test_a_released_text_model_still_takes_features():
     expected = pd.read_csv(RELEASED / "text.csv")
-    found = wmmd.load(RELEASED / "text").predict_proba(SentenceEncoder()(expected["note"].tolist()))
+    found = wmmd.load(RELEASED / "text").predict_proba(
+        MeanEncoder(DEFAULT_ENCODER).embed(expected["note"].tolist())
+    )
     np.testing.assert_allclose(found[:, 0], expected["p_ill"], atol=1e-3)
 
 

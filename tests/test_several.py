@@ -51,6 +51,36 @@ def test_each_label_gets_the_model_that_it_would_get_alone(estimator, brief, tmp
         assert (wmmd.load(tmp_path).predict_proba(FIELD[FEATURES]) == p).all()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", [wmmd.InvariantClassifier, wmmd.InvariantRegressor])
+def test_a_label_with_gaps_gets_the_model_of_its_own_rows(kind, brief, tmp_path):
+    X, aux = STUDY[FEATURES].to_numpy(), STUDY["scanner"].mask(STUDY.index < 100, "borrowed")
+    grade = pd.cut(STUDY["b"], [-9, 0, 1, 9], labels=["low", "mid", "high"]).astype(object)
+    y = STUDY[["fluid"]].assign(grade=grade) if kind.task == "classification" else STUDY[["a", "b"]]
+    y = y.mask(np.c_[STUDY.index < 300, STUDY.index >= 1400])  # the first lacks a whole scanner
+    model = kind().fit(X, y, aux)
+    model.save(tmp_path)
+    for k, name in enumerate(y):
+        known = y[name].notna().to_numpy()
+        alone = kind().fit(X[known], y[name][known], aux[known])
+        for copy in model, wmmd.load(tmp_path), pickle.loads(pickle.dumps(model)):
+            assert copy.predict(X)[:, k].tolist() == alone.predict(X).tolist()
+            assert copy.estimators_[k].predict(X).tolist() == alone.predict(X).tolist()
+    assert f"{y.columns[0]} is missing in 300 rows, which serve the other labels." in model.notes_
+    if kind.task == "classification":
+        assert [p.shape[1] for p in model.predict_proba(X)] == [2, 3]
+        is_right = (y == model.predict(X)) | y.isna()
+        assert model.score(X, y) == is_right.all(axis=1).mean() > 0.6
+
+
+def test_each_label_has_its_own_positive_class(brief):
+    y = STUDY[LABELS].replace({"fluid": {0: "dry", 1: "wet"}, "nodule": {0: "smooth", 1: "lump"}})
+    model = wmmd.InvariantClassifier(sensitivity=0.9, positive={"fluid": "wet", "nodule": "lump"})
+    predicted = model.fit(STUDY[FEATURES], y, STUDY["scanner"]).predict(FIELD[FEATURES])
+    found = (predicted == ["wet", "lump"]) & (FIELD[LABELS] == 1)
+    assert (found.sum() / FIELD[LABELS].sum()).between(0.85, 0.96).all()
+
+
 def test_the_encoder_runs_once_for_all_labels(brief):
     class Counting(torch.nn.Linear):
         rows = 0
@@ -68,7 +98,8 @@ def test_the_encoder_runs_once_for_all_labels(brief):
     ("y", "message"),
     [
         (STUDY[LABELS].assign(nodule=0), "For label 'nodule'"),
-        (STUDY[LABELS].replace({0: -1}), "must be zeros and ones, but 'fluid'"),
+        (STUDY[LABELS].replace({"fluid": {0: np.nan}}), "'fluid' has one value, and is empty in"),
+        (STUDY[["fluid", "a"]], "For label 'a'.*continuous"),
     ],
 )
 def test_a_bad_label_is_named(y, message):

@@ -7,7 +7,10 @@ __all__ = ['mmd2', 'MMDLoss', 'InvariantLoss', 'balance_weights', 'invariance_te
            'InvariantClassifier', 'InvariantRegressor', 'ShortcutRemover', 'load']
 
 # %% ../nbs/index.ipynb #de97c62d
+import sys
+from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -67,3 +70,31 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted([*_HOMES, "datasets"])
+
+# %% ../nbs/index.ipynb #c2364e37
+_IN_OLD_PICKLES = {
+    "app": "",
+    "app.estimator": "InvariantClassifier",
+    "app.store": "_Predictor",
+    "data.backbones": "Backbone ImageEncoder _Pooled",
+    "data.columns": "Column",
+    "data.encoders": "_Images _Texts _Tensors",
+    "data.featurisers": "_Array _Table _AsGiven",
+    "data.sentences": "SentenceEncoder _TextEncoder",
+    "method.any_estimator": "_Committee _Recoded",
+    "method.correction": "Readout",
+    "method.criterion": "InvariantLoss _Lookup",
+    "method.loss": "Objective",
+    "method.trees": "_Forest",
+}
+
+
+def _old_class(names: str, name: str) -> type:
+    if name not in names.split():
+        raise AttributeError(name)
+    return import_module("wmmd._estimators.migrations").old_class(name)
+
+
+for _path, _names in _IN_OLD_PICKLES.items():
+    _module = sys.modules[f"wmmd.{_path}"] = ModuleType(f"wmmd.{_path}")
+    vars(_module)["__getattr__"] = partial(_old_class, _names)

@@ -21,8 +21,8 @@ from wmmd._commands.table import (
     LabelledTable,
     read_request,
 )
-from .._estimators.classifier import has_several_labels, load, predict_with_proba
-from .._estimators.regressor import InvariantRegressor, predict_quantity
+from .._estimators.classifier import load
+from .._estimators.regressor import InvariantRegressor
 from .._inputs.spellings import fold
 from .._inputs.tables import columns_named
 from .._inputs.values import numbers

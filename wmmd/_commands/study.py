@@ -39,11 +39,10 @@ from wmmd._estimators.classifier import (
     InvariantClassifier,
     aux_mode_for,
     decision_threshold,
-    predict_with_proba,
     read_classes,
     validate_parameters,
 )
-from .._estimators.regressor import InvariantRegressor, predict_quantity, regression_method
+from .._estimators.regressor import InvariantRegressor, regression_method
 from .._inputs.encoders import EncoderFeaturiser, encoder_featuriser
 from .._inputs.frames import as_numpy, as_pandas, row_count, take_rows
 from .._inputs.label_reader import LabelOptions, says_yes, settled_positive

@@ -18,12 +18,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from wmmd._audit.candidates import (
-    PICTURE_MEASURES,
-    TEXT_MEASURES,
-    picture_measures,
-    text_measures,
-)
+from .._audit.candidates import PICTURE_MEASURES, TEXT_MEASURES, picture_measures, text_measures
 from .request import Request
 from .._inputs.columns import MIN_IDS, Entries, is_identifier, label_copies
 from .._inputs.images import header_field, header_table, identifies, is_dicom
@@ -40,7 +35,7 @@ from wmmd._inputs.tables import (
     read_table_or_folder,
 )
 from .._inputs.values import NEARLY_ALL, date_order, decimal_mark
-from .._search.regression import Regression
+from .._search.regression import strata_of
 from ..method.weights import seeded, stratified_folds
 
 # %% ../../nbs/09_commands/02_table.ipynb #795d048b
@@ -189,12 +184,9 @@ _FOLD_SPLITS = np.array([TEST, VALIDATION, TRAIN, TRAIN, TRAIN])  # the split of
 
 
 def joint_strata(each: Sequence[Labels]) -> Labels:
-    """Labels whose classes are the bands of a quantity, or the combinations of several labels."""
-    labels = each[0]
-    if each[0].is_quantity:
-        return Regression().strata(labels)
-    y, classes = encode("y", torch.stack([data.y for data in each], 1))
-    return replace(labels, y=y, classes=len(classes))
+    """Labels whose classes are the combinations of each label's classes or bands."""
+    y, classes = encode("y", torch.stack([strata_of(data).y for data in each], 1))
+    return replace(each[0], y=y, classes=len(classes))
 
 
 def _random_splits(labels: Labels, seed: int) -> np.ndarray:
@@ -255,8 +247,7 @@ def _why_unused(name: str, cells: Entries, units: int | None) -> str | None:
 
 def usable_columns(data: LabelledTable, names: Sequence[str]) -> dict[str, Entries]:
     """Those of these columns that can be features, as numbers or text."""
-    reading, unit = data.reading, data.each[0].unit
-    units = None if unit is None else int(unit.max()) + 1
+    reading, units = data.reading, data.each[0].known_units
     used, unused = {}, {_CONSTANT: list[str](), _IDENTIFIERS: list[str]()}
     for name in names:
         with reading.gathering():
@@ -276,7 +267,7 @@ _MAX_FLAGS = 30  # in an answer that we suggest
 
 def giveaways(data: LabelledTable, columns: dict[str, Entries]) -> list[str]:
     """The columns that give a label away, and that the user has not kept."""
-    classes = (joint_strata([own]).y_once_a_unit.numpy() for own in data.each)
+    classes = (strata_of(own).y_once_a_unit.numpy() for own in data.each)
     names = dict.fromkeys(name for y in classes for name in label_copies(columns, y))
     return [name for name in names if name not in data.request.keep]
 

@@ -18,11 +18,7 @@ from sklearn.linear_model import RidgeCV
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from wmmd._estimators.arguments import (
-    NO_AUX,
-    quantity_problem,
-    read_arguments,
-)
+from .arguments import NO_AUX, quantity_problem, read_arguments
 from .._inputs.frames import as_numpy, as_pandas, frame_library, in_library
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels
@@ -30,7 +26,7 @@ from .._inputs.spellings import Reading
 from .._plumbing.files import check_version
 from .._search.additive import indicators, with_aux_mode
 from .._search.contrasts import Contrasts, Eraser, fit_eraser
-from .._search.regression import Regression
+from .._search.regression import strata_of
 from ..method.weights import check_connected, seeded, stratified_folds
 
 # %% ../../nbs/07_estimators/03_remover.ipynb #c831320c
@@ -72,8 +68,7 @@ _MIN_PROBED, _MAX_PROBED = 20, 2000  # rows of a fold
 
 def probe_table(x: np.ndarray, labels: Labels, generator: torch.Generator) -> pd.DataFrame:
     """What each probe reads before and after erasure, or NaN if the rows are too few."""
-    strata = Regression().strata(labels) if labels.y.is_floating_point() else labels
-    fold = stratified_folds(strata.cell, _FOLDS, generator, labels.unit)
+    fold = stratified_folds(strata_of(labels).cell, _FOLDS, generator, labels.unit)
     shuffled = torch.randperm(len(labels), generator=generator)
     shuffled = shuffled[~pd.Series(labels.unit_or_row[shuffled]).duplicated().to_numpy()]
     tables = []
@@ -145,6 +140,7 @@ class ShortcutRemover(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     notes_ : the same in words, and anything else that its user should know.
     """
 
+    __module__ = "wmmd"  # the name that pickles hold
     __metadata_request__fit = {"aux": True}
 
     def __init__(

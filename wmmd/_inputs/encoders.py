@@ -28,8 +28,8 @@ from wmmd._inputs.backbones import (
     Backbone,
     default_cache,
     image_features,
+    load_backbone,
     module_backbone,
-    named_backbone,
     takes_images,
     to_pixels,
 )
@@ -54,12 +54,7 @@ from wmmd._inputs.images import (
     value_ranges,
 )
 from .mismatches import FALSE_ALARMS, Mismatch, describe_rows, exceeds_training
-from wmmd._inputs.sentences import (
-    SentenceEncoder,
-    TextEncoder,
-    load_published,
-    text_fingerprint,
-)
+from .sentences import TextEncoder, load_published, text_fingerprint
 from .spellings import fold
 from .tables import find_column, folder_table, paths, read_table_or_folder
 from .._plumbing.device import best_device
@@ -118,7 +113,7 @@ class EncoderFeaturiser(Featuriser):
     columns: list[str] | None = None  # of a frame of numbers
     takes: ClassVar[tuple[type, ...]]
     learning_rate: ClassVar[float] = 3e-4  # for fine-tuning
-    older_formats: ClassVar[dict[str, Any]] = {}  # what a setting was, before it was saved
+    recipe: ClassVar[str | None] = None  # the name of another way to make this kind's features
 
     @property
     def network(self) -> nn.Module:
@@ -158,14 +153,14 @@ class EncoderFeaturiser(Featuriser):
         name = self.source if isinstance(self.source, str) else None
         weights = self.weights or ({} if name else self.network.state_dict())
         source: dict[str, Any] = {"kind": self.kind, "backbone": name, "column": self.column}
-        source |= {"fingerprint": self.fingerprint, "columns": self.columns}
+        source |= {"fingerprint": self.fingerprint, "columns": self.columns, "recipe": self.recipe}
         return {"source": source}, {f"encoder/{k}": v.cpu() for k, v in weights.items()}
 
     @classmethod
     def restore(cls, state: State, module: nn.Module | None) -> Self | None:
         about, tensors = state
-        settings = cls.older_formats | (about.get("source") or {})
-        if settings.pop("kind", None) != cls.kind:
+        settings = dict(about["source"] or {})
+        if not settings or (settings.pop("kind"), settings.pop("recipe")) != (cls.kind, cls.recipe):
             return None
         if isinstance(settings.get("scale"), list):
             settings["scale"] = tuple(settings["scale"])
@@ -276,19 +271,17 @@ class ImageFeaturiser(EncoderFeaturiser):
     size: int | None = None
     scale: ImageScale = None
     preparation: list | None = None  # of a user's module, whose name may not come back with it
-    legacy: bool = False  # whether to prepare and pool as formats 1 and 2 did
     kind = "image"
-    older_formats = {"legacy": True, "scale": "format 1"}
     takes = (str, PathLike, Image.Image)
 
     @cached_property
     def backbone(self) -> Backbone:
         where = self.size, best_device()
         if isinstance(self.source, str):
-            backbone = named_backbone(self.source, *where, self.weights, self.legacy)
+            backbone = load_backbone(self.source, *where, self.weights)
             self._hold_to(backbone.fingerprint)
         else:
-            backbone = module_backbone(self._module(), *where, self.preparation, self.legacy)
+            backbone = module_backbone(self._module(), *where, self.preparation)
             self._restored(encoder := backbone.encoder)
             scaling = encoder.normalize.mean, encoder.normalize.std, encoder.channels
             self.preparation = [*map(list, scaling), backbone.size]
@@ -331,7 +324,7 @@ class ImageFeaturiser(EncoderFeaturiser):
 
     def state(self) -> State:
         about, tensors = super().state()
-        own = {name: getattr(self, name) for name in ("size", "scale", "preparation", "legacy")}
+        own = {name: getattr(self, name) for name in ("size", "scale", "preparation")}
         return {"source": about["source"] | own}, tensors
 
 # %% ../../nbs/06_inputs/15_encoders.ipynb #60a42ef1
@@ -342,12 +335,10 @@ _TEXT_FAULTS = {"empty": "are empty", "cut": "are too long for the encoder, and 
 class TextFeaturiser(EncoderFeaturiser):
     """Strings, through a sentence encoder."""
 
-    pooling: str = "published"  # or "mean", whatever was published
     unit_length: bool = False
     counts: dict[str, int] | None = None  # of the training texts: "all", and each fault
 
     kind = "text"
-    older_formats = {"pooling": "mean"}
     takes = (str,)
     learning_rate = 3e-5  # a transformer forgets its pretraining at the usual rate
 
@@ -361,15 +352,9 @@ class TextFeaturiser(EncoderFeaturiser):
         self.unit_length = network.has_unit_length
         return network
 
-    @cached_property
-    def _mean(self) -> SentenceEncoder:
-        encoder = SentenceEncoder(str(self.source))
-        self._hold_to(encoder.fingerprint)
-        return encoder
-
     def _faults(self, texts: list[str]) -> dict[str, np.ndarray]:
-        is_cut = self._mean.is_cut if self.pooling == "mean" else self.network.is_cut
-        return {"empty": np.array([not fold(text) for text in texts]), "cut": is_cut(texts)}
+        is_empty = np.array([not fold(text) for text in texts])
+        return {"empty": is_empty, "cut": self.network.is_cut(texts)}
 
     def fit(self, parts: Sequence[Any]) -> Self:
         if not (texts := [text for part in parts if isinstance(part, list) for text in part]):
@@ -420,8 +405,7 @@ class TextFeaturiser(EncoderFeaturiser):
         return tokens
 
     def _embedded(self, inputs: list, progress: bool) -> Tensor:
-        embed = self._mean if self.pooling == "mean" else self.network.embed
-        return embed(inputs, progress)
+        return self.network.embed(inputs, progress)
 
     def transform(self, inputs: Any, progress: bool = False) -> Tensor:
         features = super().transform(inputs, progress)
@@ -429,8 +413,8 @@ class TextFeaturiser(EncoderFeaturiser):
 
     def state(self) -> State:
         about, tensors = super().state()
-        recipe = {"pooling": self.pooling, "unit_length": self.unit_length, "counts": self.counts}
-        return {"source": about["source"] | recipe}, tensors
+        own = {"unit_length": self.unit_length, "counts": self.counts}
+        return {"source": about["source"] | own}, tensors
 
 # %% ../../nbs/06_inputs/15_encoders.ipynb #e2dbdc61
 @dataclass
@@ -513,6 +497,8 @@ FEATURISERS: list[type[Featuriser]] = [
 ]
 
 
-def restore_featuriser(state: State, module: nn.Module | None) -> Featuriser:
+def restore_featuriser(
+    state: State, module: nn.Module | None, others: Sequence[type[Featuriser]] = ()
+) -> Featuriser:
     """The featuriser whose `state` this was. `module` is the user's own, if it had one."""
-    return next(filter(None, (kind.restore(state, module) for kind in FEATURISERS)))
+    return next(filter(None, (kind.restore(state, module) for kind in [*others, *FEATURISERS])))

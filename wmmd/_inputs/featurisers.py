@@ -69,10 +69,6 @@ class Featuriser(ABC):
     def restore(cls, state: State, module: nn.Module | None) -> Self | None:
         """The featuriser that gave this state, or None if it is another kind's."""
 
-    def __call__(self, inputs: Any) -> Any:
-        """`transform`, as released programs call it on `featuriser_`."""
-        return self.transform(inputs)
-
     def check(self, inputs: Any, score: Callable[[Any], Tensor] | None = None) -> list[Mismatch]:
         """How new inputs differ from those of training. `score` is the whole model."""
         return []
@@ -146,7 +142,7 @@ class ArrayFeaturiser(Featuriser):
 
     @classmethod
     def restore(cls, state: State, module: nn.Module | None) -> Self | None:
-        about, _ = state  # an array of format 1 has no entry at all
+        about, _ = state
         return cls([Column(**column) for column in about.get("array_columns", [])])
 
     def cautions(self, parts: Sequence[np.ndarray], y: Tensor) -> list[str]:

@@ -67,6 +67,12 @@ class AuxColumn(NamedTuple):
 MAX_CELLS = 1000
 
 
+def _renumbered(codes: Tensor, names: list) -> tuple[Tensor, list]:
+    """The codes with no gaps between them, and the names that are still in use."""
+    used = codes[codes >= 0].unique()
+    return torch.searchsorted(used, codes).where(codes >= 0, -1), [names[k] for k in used]
+
+
 @dataclass(frozen=True)
 class Labels:
     """Each row's class, group and unit, as numbers. -1 is unknown, and so is NaN in a quantity."""
@@ -121,6 +127,11 @@ class Labels:
         return len(self) if self.unit is None else len(self.unit.unique())
 
     @property
+    def known_units(self) -> int | None:
+        """How many units there are, or None if the rows have none."""
+        return None if self.unit is None else self.unit_count
+
+    @property
     def y_once_a_unit(self) -> Tensor:
         """The class in each unit's first row, and -1 in its others."""
         is_repeat = pd.Series(self.unit_or_row).duplicated().to_numpy()
@@ -147,6 +158,21 @@ class Labels:
         local = torch.stack([column.aux for column in self.columns], 1)
         sizes = torch.tensor([len(column.groups) for column in self.columns])
         return (local + sizes.cumsum(0) - sizes).where(local >= 0, -1)
+
+    def labelled(self) -> Self:
+        """The rows that have a label, numbered as if they had been given alone."""
+        if self.has_label.all():
+            return self
+        own = self[self.has_label]
+        if own.unit is not None:
+            own = replace(own, unit=torch.tensor(pd.factorize(own.unit.numpy())[0]))
+        if own.is_additive:
+            return own
+        aux, names = _renumbered(own.aux, own.group_names)
+        if not names:
+            raise ValueError("no row has both the label and an aux")
+        columns = [AuxColumn(c.name, *_renumbered(c.aux, c.groups)) for c in own.columns]
+        return replace(own, aux=aux, groups=len(names), group_names=names, columns=columns)
 
     def subsample(self, most: int, generator: torch.Generator) -> Tensor:
         """The indices of up to `most` random rows from each cell with a known aux."""

@@ -69,26 +69,20 @@ def _by_cell(labels: Labels, numbers: Tensor, paper: bool) -> Tensor:
         table[:, numbers] += (counts / counts.sum()).log()
     return table.float()
 
-# %% ../../nbs/04_method/08_invariant_loss.ipynb #8e350769
-def _aux_table(aux: Any, by_column: bool) -> pd.DataFrame:
-    """`aux` with a row for each row of the batch. `by_column` is for a list of lists."""
+# %% ../../nbs/04_method/08_invariant_loss.ipynb #ed0841a2
+def _aux_table(aux: Any) -> pd.DataFrame:
+    """`aux` with a row for each row of the batch."""
 
     def plain(values: Any) -> Any:
         return values.tolist() if isinstance(values, Tensor) else as_pandas(values)
 
+    if isinstance(aux, list | tuple):
+        aux = dict(enumerate(aux)) if aux and np.ndim(aux[0]) else list(map(plain, aux))
     if isinstance(aux, Mapping):
         return pd.DataFrame({name: plain(column) for name, column in aux.items()})
-    if isinstance(aux, list | tuple):
-        entries = [plain(entry) for entry in aux]
-        return pd.DataFrame(dict(enumerate(entries)) if by_column else entries)
     if np.ndim(aux := plain(aux)) not in (1, 2):
         raise ValueError(f"aux must have one entry a row, but has shape {np.shape(aux)}")
     return pd.DataFrame(aux)
-
-
-def _may_be_columns(aux: Any, rows: int) -> bool:
-    is_list = isinstance(aux, list | tuple) and len(aux) > 0
-    return is_list and np.ndim(aux[0]) == 1 and len(aux[0]) == rows
 
 
 def _keys(table: pd.DataFrame) -> list:
@@ -100,9 +94,38 @@ def _keys(table: pd.DataFrame) -> list:
         for key, is_missing in zip(keys, table.isna().any(axis=1), strict=True)
     ]
 
-# %% ../../nbs/04_method/08_invariant_loss.ipynb #f03eb886
+# %% ../../nbs/04_method/08_invariant_loss.ipynb #47e14bc1
 _UNSEEN = "aux has a value that aux_train does not"
 _FOR_NEW_SITES = "For a new site, call eval() on the criterion."
+
+
+def _check_sizes(**sizes: int) -> None:
+    if len(set(sizes.values())) > 1:
+        raise ValueError(f"give one label and one aux value a row, but the sizes are {sizes}")
+
+
+def _groups_by_name(table: pd.DataFrame, group_of: dict, ignored: Tensor, strict: bool) -> Tensor:
+    """The group of each row, on the device of the mask `ignored`."""
+    if len(table) != len(ignored) == table.shape[1]:
+        raise ValueError("a list of lists is read as the columns of aux: give rows as an array")
+    _check_sizes(y=len(ignored), aux=len(table))
+    keys = _keys(table)
+    new = [k for k, key in enumerate(keys) if key is not None and key not in group_of]
+    if strict and (used := [k for k in new if not ignored[k]]):
+        raise ValueError(f"{_UNSEEN}: {keys[used[0]]!r}. {_FOR_NEW_SITES}")
+    return send_to(torch.tensor([group_of.get(key, -1) for key in keys]).long(), ignored.device)
+
+# %% ../../nbs/04_method/08_invariant_loss.ipynb #25e4d3c7
+def _groups_on_device(aux: Tensor, table: Tensor, ignored: Tensor, strict: bool) -> Tensor:
+    """`table` has the known values in order, above their groups."""
+    _check_sizes(y=len(ignored), aux=len(aux))
+    known, groups = send_to(table, ignored.device)
+    aux = send_to(aux, ignored.device).long().contiguous()
+    at = torch.searchsorted(known.contiguous(), aux).clamp_max(len(known) - 1)
+    is_known = known[at] == aux
+    if strict:
+        require(is_known | ignored, f"{_UNSEEN}. {_FOR_NEW_SITES}")
+    return groups[at].where(is_known, -1)
 
 
 def _is_plain(values: Any, dtype: torch.dtype, ndim: int) -> bool:
@@ -110,69 +133,14 @@ def _is_plain(values: Any, dtype: torch.dtype, ndim: int) -> bool:
     return is_tensor and values.is_cpu and values.dtype == dtype and values.ndim == ndim
 
 
-class _Lookup(nn.Module):
-    """From aux values to the numbers of their groups. An unknown value is -1."""
-
-    names: tuple = ()  # of the columns
-    by_column: bool | None = None  # how the last batch came, of those that showed it
-
-    def __init__(self, table: pd.DataFrame, groups: Tensor) -> None:
-        super().__init__()
-        self.names = tuple(table)
-        self.by_name = dict(zip(_keys(table), groups.tolist(), strict=True))
-        whole = sorted((k, g) for k, g in self.by_name.items() if isinstance(k, int))
-        self.table = nn.Buffer(torch.tensor(whole).long().view(-1, 2).T.clone(), persistent=False)
-
-    def _group(self, key: Any) -> int | None:
-        if isinstance(key, tuple) and key not in self.by_name:  # older pickles join the names
-            key = " × ".join(map(str, key))
-        return -1 if key is None else self.by_name.get(key)
-
-    def _read(self, aux: Any, rows: int) -> list:
-        by_column = _may_be_columns(aux, rows)
-        if not (by_column and len(aux) == rows):
-            self.by_column = by_column
-        elif self.by_column is not None:
-            by_column = self.by_column
-        elif not isinstance(aux[0], Tensor):
-            by_column = None in map(self._group, _keys(_aux_table(aux, False)))
-        table = _aux_table(aux, by_column)
-        return _keys(table[list(self.names)] if set(table) == set(self.names) else table)
-
-    def on_host(self, aux: Any) -> np.ndarray | None:
-        """The groups of a tensor of whole numbers or a list of names, if all are known."""
-        if _is_plain(aux, torch.int64, 1):
-            aux = aux.tolist()
-        elif not (isinstance(aux, list | tuple) and set(map(type, aux)) == {str}):
-            return None
-        found = list(map(self.by_name.get, aux))
-        return None if None in found else np.array(found, np.int64)
-
-    def forward(self, aux: Any, ignored: Tensor) -> Tensor:
-        """The group of each row, on the device of the mask `ignored`."""
-        is_whole = isinstance(aux, Tensor) and aux.ndim == 1 and not aux.is_floating_point()
-        if is_whole and self.table.numel():
-            _check_sizes(y=len(ignored), aux=len(aux))
-            known, groups = send_to(self.table, ignored.device)
-            aux = send_to(aux, ignored.device).long().contiguous()
-            at = torch.searchsorted(known.contiguous(), aux).clamp_max(len(known) - 1)
-            is_known = known[at] == aux
-            if self.training:
-                require(is_known | ignored, f"{_UNSEEN}. {_FOR_NEW_SITES}")
-            return groups[at].where(is_known, -1)
-        keys = self._read(aux, len(ignored))
-        _check_sizes(y=len(ignored), aux=len(keys))
-        found = [self._group(key) for key in keys]
-        if self.training and None in found:
-            for key, group, skip in zip(keys, found, ignored.tolist(), strict=True):
-                if group is None and not skip:
-                    raise ValueError(f"{_UNSEEN}: {key!r}. {_FOR_NEW_SITES}")
-        return send_to(torch.tensor([-1 if g is None else g for g in found]).long(), ignored.device)
-
-
-def _check_sizes(**sizes: int) -> None:
-    if len(set(sizes.values())) > 1:
-        raise ValueError(f"give one label and one aux value a row, but the sizes are {sizes}")
+def _groups_on_host(aux: Any, group_of: dict) -> np.ndarray | None:
+    """The groups of a tensor of whole numbers or a list of names, if all are known."""
+    if _is_plain(aux, torch.int64, 1):
+        aux = aux.tolist()
+    elif not (isinstance(aux, list | tuple) and set(map(type, aux)) == {str}):
+        return None
+    found = list(map(group_of.get, aux))
+    return None if None in found else np.array(found, np.int64)
 
 # %% ../../nbs/04_method/08_invariant_loss.ipynb #7cc0a958
 def _with_columns(logits: Tensor, classes: int) -> Tensor:
@@ -301,12 +269,16 @@ def _short_loss() -> Any:
 
 def _training_labels(y: Any, aux: Any, ignore_index: int) -> tuple[Any, pd.DataFrame]:
     """The labels, and the aux as a table, without the rows to ignore."""
-    table = _aux_table(aux, _may_be_columns(aux, len(y)) and len(aux) != len(y))
+    has_rows = isinstance(aux, list | tuple) and len(aux) == len(y) and np.ndim(aux[0])
+    table = pd.DataFrame(map(list, aux)) if has_rows else _aux_table(aux)
     codes, classes = encode("y", y)
     if ignore_index not in classes or len(table) != len(y):
         return y, table
     kept = (codes != classes.index(ignore_index)).numpy()
     return pd.Categorical.from_codes(codes[kept], classes).tolist(), table[kept]
+
+
+_OBJECTIVES = "on_features", "on_logits"  # which a pickle holds as plain values
 
 
 class InvariantLoss(nn.Module):
@@ -321,9 +293,7 @@ class InvariantLoss(nn.Module):
     `BCEWithLogitsLoss` does.
     """
 
-    ignore_index: int = -100  # for a criterion that was pickled without these
-    label_smoothing: float = 0.0
-    several: bool = False
+    __module__ = "wmmd"  # the name that pickles hold
 
     def __init__(
         self,
@@ -349,10 +319,11 @@ class InvariantLoss(nn.Module):
         self.on_features = _tuned(_PAPER if self.paper else _ON_FEATURES, alpha, sigma)
         self.on_logits = _tuned(_PAPER if self.paper else _ON_LOGITS, alpha, sigma)
         check_indexes(y_train=y_train, aux_train=aux_train)
-        if (table := as_columns(y_train, "y")).shape[1] > 1:
+        table = as_columns(y_train, "y")
+        self.several = table.shape[1] > 1
+        if self.several:
             options: dict[str, Any] = {"objective": objective, "alpha": alpha, "sigma": sigma}
             options |= {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-            self.several = True
             self.each = _each_label(table, aux_train, options | {"distributed": distributed})
             return
         y_train, aux_train = _training_labels(y_train, aux_train, ignore_index)
@@ -362,7 +333,10 @@ class InvariantLoss(nn.Module):
         numbers = _class_numbers(list(labels.class_names))
         check = check_overlap if self.paper else check_connected
         check(labels)
-        self.lookup = _Lookup(aux_train, labels.aux)
+        self.columns = list(aux_train)
+        self.group_of = dict(zip(_keys(aux_train), labels.aux.tolist(), strict=True))
+        whole = sorted((k, group) for k, group in self.group_of.items() if isinstance(k, int))
+        self.whole = nn.Buffer(torch.tensor(whole).long().view(-1, 2).T.clone(), persistent=False)
         self.by_cell = nn.Buffer(_by_cell(labels, numbers, self.paper), persistent=False)
 
     def forward(self, logits: Tensor, y: Any, aux: Any, features: Tensor | None = None) -> Tensor:
@@ -374,6 +348,14 @@ class InvariantLoss(nn.Module):
         if (loss := self._short_way(logits, y, aux, features)) is not None:
             return loss
         return self._long_way(logits, y, aux, features)
+
+    def _groups(self, aux: Any, ignored: Tensor) -> Tensor:
+        is_whole = isinstance(aux, Tensor) and aux.ndim == 1 and not aux.is_floating_point()
+        if is_whole and self.whole.numel():
+            return _groups_on_device(aux, self.whole, ignored, self.training)
+        table = _aux_table(aux)
+        table = table[self.columns] if set(table) == set(self.columns) else table
+        return _groups_by_name(table, self.group_of, ignored, self.training)
 
     def _long_way(
         self,
@@ -390,7 +372,7 @@ class InvariantLoss(nn.Module):
             logits=len(logits), y=len(y), features=len(y if features is None else features)
         )
         ignored = y < 0
-        aux = self.lookup(aux, ignored)
+        aux = self._groups(aux, ignored)
         logits = logits.masked_fill(ignored[:, None], 0)
         like = self.on_logits if features is None else self.on_features
         if self.paper and features is None and like.alpha:
@@ -422,7 +404,7 @@ class InvariantLoss(nn.Module):
         is_plain = all(_is_plain(t, torch.float32, 2) for t in (logits, z, table))
         if not (is_plain and _is_plain(y, torch.int64, 1)) or self.distributed:
             return None
-        (rows, classes), groups = logits.shape, self.lookup.on_host(aux)
+        (rows, classes), groups = logits.shape, _groups_on_host(aux, self.group_of)
         if groups is None or not (z.numel() and rows == z.shape[0] == y.shape[0] == len(groups)):
             return None
         if classes != table.shape[1] or 0 <= self.ignore_index < classes:
@@ -433,3 +415,9 @@ class InvariantLoss(nn.Module):
             no_chance=_NO_CHANCE,
             decided=_DECIDED,
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: vars(vars(self)[name]) for name in _OBJECTIVES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {name: Objective(**state[name]) for name in _OBJECTIVES})

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -346,3 +348,47 @@ def test_the_report_of_a_fit(cli, patients, tmp_path):
     assert set(carriers) == {"lab", "reading"} and carriers["lab"]["gaps"] > 0.5
     version_1 = "verdict summary gap invariance_test auroc worst_shift_auroc worst_group_accuracy auroc_by_shift cells"
     assert set(version_1.split()) <= set(found["models"]["auto"])
+
+
+def test_labels_with_gaps_and_many_classes_are_audited_as_if_alone(rng):
+    site = rng.choice([*"AB"], 1500)
+    y = pd.DataFrame({"ill": rng.integers(2, size=1500), "grade": rng.choice([*"xyz"], 1500)})
+    by_grade = pd.get_dummies(y["grade"], prefix="p") + rng.normal(size=(1500, 3))
+    risk = pd.Series(rng.normal(y["ill"] + (site == "A")))
+    scores = by_grade.iloc[:, ::-1].rename(columns=lambda c: f"p_grade{c[1:]}").assign(p_ill=risk)
+    y = y.assign(ill=y["ill"].mask(y.index < 500), grade=y["grade"].mask(y.index >= 1200))
+    found = wmmd.audit(scores, y, site)
+    alone = {
+        "ill": wmmd.audit(risk[500:], y["ill"][500:], site[500:]),
+        "grade": wmmd.audit(by_grade[:1200], y["grade"][:1200], site[:1200]),
+    }
+    for name, own in alone.items():
+        part, columns = found.parts[name], ["rows", "accuracy", "auroc"]
+        assert part.auroc == pytest.approx(own.auroc) and part.verdict == own.verdict
+        pd.testing.assert_frame_equal(part.cells[columns], own.cells[columns])
+    assert found.verdict == "leaks" and "grade" in found._repr_html_() and found.plot().axes
+
+
+def test_several_quantities_hold_only_their_own_figures(rng, tmp_path):
+    site = rng.choice([*"AB"], 900)
+    y = pd.DataFrame({"age": rng.uniform(20, 80, 900), "weight": rng.normal(70, 9, 900)})
+    scores = (y + rng.normal(0, 3, y.shape)).add_prefix("prediction_")
+    scores["prediction_weight"] += 4 * (site == "A")
+    y.loc[:299, "age"] = np.nan
+    found = wmmd.audit(scores, y, site)
+    assert found.parts["weight"].verdict == "leaks" != found.parts["age"].verdict
+    for name, part in found.parts.items():
+        error = (scores[f"prediction_{name}"] - y[name]).abs().mean()
+        assert part.mean_absolute_error == pytest.approx(error)
+        assert not hasattr(part, "auroc") and part.as_json()["auroc"] is None
+    found.save(tmp_path / "audit.html")
+
+
+def test_an_audit_and_a_scan_draw_nothing_until_asked():
+    program = (
+        "import sys, numpy as np, wmmd, wmmd._commands.scores\n"
+        "s, y, aux = np.random.default_rng(0).integers(2, size=(3, 200))\n"
+        "wmmd.audit(s, y, aux).as_json(), repr(wmmd.scan(s, y, aux))\n"
+        "assert 'matplotlib' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

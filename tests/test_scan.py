@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 
 import wmmd
 from wmmd._audit import shortcuts as scanning
+from wmmd._commands.request import Request
+from wmmd._commands.scan import scan_table
 from wmmd._studies.simulations import ScanDesign, scan_study
 
 SMALL = "--encoder", "resnet18.a1_in1k", "--size", 32
@@ -113,7 +116,7 @@ def test_limits_are_told_when_they_act(monkeypatch):
         ({"scores": np.full(600, np.nan)}, "missing or infinite"),
         ({"scores": np.eye(600, 3)}, "3 score columns"),
         ({"y": np.zeros(600)}, "one class"),
-        ({"y": np.eye(600, 2)}, "one label at a time"),
+        ({"y": np.eye(600, 2)}, "2 labels and 1 score columns"),
         ({"candidates": []}, "is empty"),
         ({"candidates": np.zeros((600, 1001))}, "over the limit of 1,000"),
         ({"units": np.arange(5)}, "600 labels and 5 units"),
@@ -232,3 +235,38 @@ def test_on_the_skin_data_the_source_comes_first_and_the_pictures_show_a_colour_
     assert pictures.shortcuts[0] == "colour_cast_red"
     every = table.drop(columns=["path", "label"]).join(pictures.candidates)
     assert wmmd.scan(scores, y, every, units=lesion).shortcuts[0] == "source"
+
+
+def test_each_of_several_labels_is_scanned_on_its_own_rows():
+    rng = np.random.default_rng(0)
+    columns = pd.DataFrame(rng.choice([*"ab"], (3000, 3)), columns=["site", "camera", "day"])
+    y = pd.DataFrame({"ill": rng.integers(2, size=3000), "grade": rng.choice([*"xyz"], 3000)})
+    scores = pd.get_dummies(y["grade"], prefix="p_grade") + rng.normal(size=(3000, 3))
+    scores["p_grade_x"] += columns["camera"] == "a"
+    scores["p_ill"] = rng.normal(y["ill"] + (columns["site"] == "a"))
+    y["ill"] = y["ill"].mask(y.index < 1000)
+    scores.loc[:999, "p_ill"] = 9.0 * (columns["day"] == "a")  # these rows must not count
+    found = wmmd.scan(scores, y, columns)
+    named = found.table.query("verdict == 'shortcut'")["label"].to_dict()
+    assert named == {"site": "ill", "camera": "grade"} and found.shortcuts == ["site", "camera"]
+    alone = wmmd.scan(scores["p_ill"][1000:], y["ill"][1000:], columns[1000:]).table
+    own = found.table.query("label == 'ill'")
+    assert np.allclose(own["effect"], alone["effect"])
+    assert np.allclose(own["pvalue"], (2 * alone["pvalue"]).clip(upper=1))
+    assert "For grade: The scores lean on camera" in found._repr_html_()
+
+
+@pytest.mark.parametrize("has_scores", [False, True])
+def test_several_labels_in_a_file(patients, tmp_path, brief, has_scores):
+    table = patients.assign(frail=np.resize(["yes", "no", "no", None], len(patients)))
+    scores = ["p_diagnosis_ill", "p_frail"] * has_scores
+    if has_scores:
+        table = table.assign(p_diagnosis_ill=table["reading"], p_frail=table["marker"][::-1].array)
+        table["prediction_diagnosis_ill"] = 1 * (table["reading"] > 2)
+    table.to_csv(tmp_path / "t.csv", index=False)
+    request = Request(tmp_path / "t.csv", ["diagnosis", "frail"], [], tmp_path / "s")
+    request = replace(request, ignore=("reading", "marker") * has_scores)
+    found = scan_table(request, scores, [])
+    assert set(found.table.index) == {"site", "ward"} and len(found.table) == 4
+    assert found.table.query("label == 'diagnosis'").loc["site", "verdict"] == "shortcut"
+    assert "--label diagnosis --label frail --aux site" in found.command

@@ -11,6 +11,7 @@ import pytest
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import roc_auc_score
 
 import wmmd
 from wmmd._search import methods, search
@@ -213,3 +214,65 @@ def test_the_plan_is_told_before_training(patients, tmp_path, brief, capsys):
         assert main(["fit", str(tmp_path / "t.csv"), *flags, "--out", str(tmp_path / "m")]) == 0
     printed = capsys.readouterr().out
     assert printed.index("marks no test rows") < printed.index("training plain")
+
+
+def several_labels(kind):
+    """Three sites, and labels of which some have gaps."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(600, 3)).round(3), columns=[*"abc"])
+    noisy = table + rng.normal(0, 0.3, table.shape)
+    y = pd.DataFrame({"age": 50 + 9 * noisy["a"], "weight": 70 + 9 * noisy["b"]}).round(2)
+    if kind == "classes":
+        grade = pd.cut(noisy["b"], [-9, -0.4, 0.4, 9], labels=["low", "mid", "high"]).astype(str)
+        y = pd.DataFrame({"cough": np.where(noisy["a"] > 0, "yes", "no"), "grade": grade})
+    y.iloc[::4, 0], y.iloc[1::5, 1] = None, None
+    y = y.dropna(how="all")
+    return table.loc[y.index], y, pd.Series(rng.choice([*"ABC"], len(y)), y.index, name="site")
+
+
+@pytest.mark.parametrize("kind", ["classes", "quantities"])
+def test_evaluate_tests_each_label_on_the_rows_that_have_it(kind, tmp_path):
+    X, y, site = several_labels(kind)
+    model = wmmd.InvariantRegressor(estimator=Ridge())
+    if kind == "classes":
+        model = wmmd.InvariantClassifier(estimator=LogisticRegression())
+    report = wmmd.evaluate(model, X, y, site, folds=2)
+    for name, part in report.subject.parts.items():
+        assert part.cells["rows"].sum() == y[name].count()
+        assert part.auroc > 0.9 if kind == "classes" else part.mean_absolute_error < 2.6
+    assert list(report.subject.parts) == list(y)
+    report.save(tmp_path / "report.html")
+
+
+@pytest.mark.parametrize(
+    ("kind", "added"),
+    [
+        ("classes", ["p_cough", "p_grade_high", "p_grade_low", "p_grade_mid"]),
+        ("quantities", []),
+    ],
+)
+def test_several_labels_from_fit_to_audit(kind, added, cli, tmp_path, monkeypatch, brief):
+    monkeypatch.chdir(tmp_path)
+    X, y, site = several_labels(kind)
+    pd.concat([X, y, site], axis=1).to_csv("t.csv", index=False)
+    roles = ["--aux", "site", "--label", y.columns[0], "--label", y.columns[1]]
+    cli("fit", "t.csv", *roles, "--method", "plain", "--leave-one-out", "--out", "m")
+    unseen = pd.DataFrame(json.loads((tmp_path / "m/metrics.json").read_text())["leave_one_out"])
+    rows = unseen.query("model == 'plain'").pivot(index="unseen", columns="label", values="rows")
+    assert (rows == y.groupby(site).count()).all(axis=None)
+    assert (unseen["auroc"] > 0.85 if added else unseen["mean_absolute_error"] < 3.5).all()
+
+    cli("predict", "m", "t.csv", "--out", "p.csv")
+    predicted, predictions = pd.read_csv("p.csv"), [f"prediction_{name}" for name in y]
+    assert list(predicted)[6:] == predictions + added
+    scores = [word for name in added or predictions for word in ("--score", name)]
+    cli("audit", "p.csv", *roles, *scores, "--out", "a")
+    parts = json.loads((tmp_path / "a/metrics.json").read_text())["models"]["model"]["parts"]
+    if added:
+        known = predicted.dropna(subset="cough")
+        expected = roc_auc_score(known["cough"] == "yes", known["p_cough"])
+        assert parts["cough"]["auroc"] == pytest.approx(expected) and expected > 0.9
+        assert (predicted["prediction_grade"] == predicted["grade"]).mean() > 0.55
+    else:
+        error = (predicted["prediction_age"] - predicted["age"]).abs().mean()
+        assert parts["age"]["mean_absolute_error"] == pytest.approx(error) and error < 3

@@ -310,7 +310,8 @@ class QuantityAudit(Audit, QuantityAssessment):
 def as_audit(found: Assessment) -> Audit:
     kind = ClassAudit if isinstance(found, ClassAssessment) else QuantityAudit
     values = {own.name: getattr(found, own.name) for own in fields(found)}
-    return kind(**values | {"parts": {name: as_audit(part) for name, part in found.parts.items()}})
+    values["parts"] = {name: as_audit(part) for name, part in found.parts.items()}
+    return kind(**values)
 
 # %% ../../nbs/08_audit/06_any_scores.ipynb #1a49e9f1
 def _assess_with_notes(options: AuditOptions, part: Subject, looks: int) -> Assessment:

@@ -17,16 +17,15 @@ from torch import Tensor
 from .._audit.any_scores import AuditOptions, audit_named, options_for_scores, score_table
 from .._audit.verdict import SHIFT_TOLERANCE
 from .request import Request
-from wmmd._commands.table import (
-    LabelledTable,
-    read_request,
-)
+from .table import LabelledTable, read_request
+from .._estimators.arguments import are_zero_and_one
+from .._estimators.base import each_label, label_names, predict_each
 from .._estimators.classifier import load
-from .._estimators.regressor import InvariantRegressor
 from .._inputs.spellings import fold
 from .._inputs.tables import columns_named
 from .._inputs.values import numbers
 
+# %% ../../nbs/09_commands/05_scores.ipynb #50432dcb
 if TYPE_CHECKING:
     from wmmd._audit.report import Report
 
@@ -39,7 +38,7 @@ def _added_columns(model: Any, x: Any, allow_mismatch: bool) -> dict[str, Any]:
         predictions[f"prediction{suffix}"] = values
         if p is None:
             continue
-        if suffix and member.classes_.tolist() == [0, 1]:
+        if suffix and are_zero_and_one(member.classes_.tolist()):
             probabilities[f"p{suffix}"] = p[:, 1]
         else:
             probabilities |= {

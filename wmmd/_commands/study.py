@@ -33,7 +33,14 @@ from wmmd._estimators.arguments import (
     operating_point,
     read_arguments,
 )
-from .._estimators.base import mismatches, unchecked_scores
+from wmmd._estimators.base import (
+    Prediction,
+    each_label,
+    label_names,
+    mismatches,
+    predict_each,
+    unchecked_scores,
+)
 from wmmd._estimators.classifier import (
     InvariantClassifier,
     aux_mode_for,

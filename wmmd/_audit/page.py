@@ -365,7 +365,7 @@ A difference means that the scores depend on {{ roles.aux }}. It does not say wh
 # %% ../../nbs/08_audit/11_page.ipynb #3f309607
 _OF_CLASSES = """{% set roles, tolerance = found.roles, found.tolerance %}{% if charts %}
 <h2>{{ "Sensitivity and specificity" if two else "Accuracy" }} by {{ roles.aux }}</h2>
-<img src="{{ charts.accuracy }}" alt="The share classed rightly in each group; the table below has the figures">
+<img src="{{ charts.accuracy_chart }}" alt="The share classed rightly in each group; the table below has the figures">
 <p>{{ found.worst_group }}</p>
 {% if performance is not none %}<div class="wide">{{ table(performance) }}</div>
 <p class="help">The positive class is {{ found.cells.score.iloc[0] }}. Brackets hold 95% intervals,
@@ -373,7 +373,7 @@ which count {{ roles.units }}. PPV and NPV are the shares of positive and of neg
 They, and average precision, depend on how common the class is,
 so they differ between groups with no leak, and will differ in the field.</p>{% endif %}
 <h2>Who is scored higher or lower</h2>
-<img src="{{ charts.shifts }}" alt="Each group's shift; the table below has the figures">
+<img src="{{ charts.overview_chart }}" alt="Each group's shift; the table below has the figures">
 <p class="help">A shift is a group's mean score, less that of the other groups with the same {{ roles.label }}.
 One standard deviation is the usual spread of scores within a group, taken by rank. The band is the tolerance,
 {{ tolerance }}: a line that lies wholly inside it is clear (blue), and orange marks a leak. There is a 95%
@@ -383,9 +383,9 @@ chance that all the lines together hold their true values.</p>
 {{ roles.aux }}</summary>{{ table(cells) }}</details>{% else %}{{ table(cells) }}{% endif %}
 {% if charts %}
 <h2>The scores, by {{ roles.label }} and {{ roles.aux }}</h2>
-<img src="{{ charts.scores }}" alt="The range of the scores in each group">
+<img src="{{ charts.scores_chart }}" alt="The range of the scores in each group">
 <h2>Calibration</h2>
-<img src="{{ charts.calibration }}" alt="How often a class occurs, against its score, in each group">
+<img src="{{ charts.calibration_chart }}" alt="How often a class occurs, against its score, in each group">
 <p class="help">Each point is a band of scores in one group.
 {% if found.is_probability %}On the dashed line, a score of 0.3 comes true three times in ten.{% endif %}
 Where {{ roles.label }} is spread differently over the groups, scores that ignore {{ roles.aux }} can't be
@@ -402,17 +402,17 @@ Scores that ignore {{ roles.aux }} give a flat line.</p>{% endif %}
 # %% ../../nbs/08_audit/11_page.ipynb #8775520e
 _OF_A_QUANTITY = """{% set roles, tolerance = found.roles, found.tolerance %}
 <h2>Predictions against {{ roles.label }}</h2>
-<img src="{{ charts.predictions }}" alt="Each row's prediction against its true value, by group">
+<img src="{{ charts.prediction_chart }}" alt="Each row's prediction against its true value, by group">
 <p class="help">If the scores ignore {{ roles.aux }}, the groups lie on one curve. That curve is usually flatter
 than the dashed diagonal, since predictions are drawn towards the mean. This is no leak.</p>
 <h2>Who is scored higher or lower</h2>
-<img src="{{ charts.shifts }}" alt="Each group's shift; the table below has the figures">
+<img src="{{ charts.overview_chart }}" alt="Each group's shift; the table below has the figures">
 <p class="help">A shift is how much higher a group is scored than others of the same {{ roles.label }}, in standard
 deviations of the scores there, taken by rank. The offset in the table is the same in the scores' own units.
 The band is the tolerance, {{ tolerance }}: a line that lies wholly inside it is clear (blue), and orange marks
 a leak. There is a 95% chance that all the lines together hold their true values.</p>
 <h2>The error by {{ roles.aux }}</h2>
-<img src="{{ charts.errors }}" alt="Each group's mean absolute error; the table below has the figures">
+<img src="{{ charts.error_chart }}" alt="Each group's mean absolute error; the table below has the figures">
 <p class="help">A group whose {{ roles.label }} is unusual has larger errors, and a mean error away from zero, even
 under a model that ignores {{ roles.aux }}. So read a leak from the shift.</p>
 {{ table(cells) }}
@@ -483,8 +483,9 @@ def with_version(settings: dict[str, str]) -> dict[str, str]:
     return {"version": version("wmmd")} | settings
 
 
-def _charts(found: Assessment, **drawers: Callable[[Any], Figure]) -> dict[str, str]:
-    return {name: _inline(draw(found)) for name, draw in drawers.items()}
+def _charts(found: Assessment, *drawers: Callable[[Any], Figure]) -> dict[str, str]:
+    """Each chart, under the name of the function that draws it."""
+    return {draw.__name__.strip("_"): _inline(draw(found)) for draw in drawers}
 
 
 def _evidence(audits: Mapping[str, Assessment]) -> Markup:
@@ -495,17 +496,11 @@ def _evidence(audits: Mapping[str, Assessment]) -> Markup:
         return Markup(render(_OF_PARTS, parts=parts))
     shown: dict[str, Any] = {"found": found, "cells": readable_cells(found)}
     if not isinstance(found, ClassAssessment):
-        charts = _charts(
-            found, shifts=overview_chart, errors=_error_chart, predictions=_prediction_chart
-        )
+        charts = _charts(found, overview_chart, _error_chart, _prediction_chart)
         return Markup(render(_OF_A_QUANTITY, charts=charts, **shown))
-    if found.cells["rows"].any() and len(found.quantiles):
+    if found.cells["rows"].any():
         shown["charts"] = _charts(
-            found,
-            shifts=overview_chart,
-            accuracy=_accuracy_chart,
-            scores=_scores_chart,
-            calibration=_calibration_chart,
+            found, overview_chart, _accuracy_chart, _scores_chart, _calibration_chart
         )
     if found.curve.notna().all():
         shown["curve"] = _inline(curve_chart(audits))

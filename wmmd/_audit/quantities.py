@@ -26,6 +26,7 @@ from wmmd._audit.verdict import (
     cell_findings,
     describe_share,
     describe_small_groups,
+    describe_verdict,
     short_cells,
 )
 from .._inputs.labels import Labels, Roles
@@ -194,14 +195,12 @@ def _summary(found: Findings, roles: Roles) -> str:
     cells, tolerance = found.cells, found.tolerance
     if found.test is None:
         return f"Can't tell: no two values of {roles.aux} share a range of {roles.label}."
-    opening = {
-        "leaks": f"The scores depend on {roles.aux}, even among {roles.units} with the same {roles.label}.",
-        "clear": f"Among {roles.units} with the same {roles.label}, no {roles.aux} shifts the scores by"
-        f" more than the tolerance of {tolerance:g} standard deviations, with 95% confidence.",
-        "unclear": f"These {roles.units} can neither show nor rule out that {roles.aux} shifts the"
-        f" scores by more than {tolerance:g} standard deviations.",
-    }
-    sentences = [opening[found.verdict], *describe_share(found.variance_share, roles)]
+    clear = (
+        f"Among {roles.units} with the same {roles.label}, no {roles.aux} shifts the scores by"
+        f" more than the tolerance of {tolerance:g} standard deviations, with 95% confidence."
+    )
+    opening = clear if found.verdict == "clear" else describe_verdict(found, roles)
+    sentences = [opening, *describe_share(found.variance_share, roles)]
     if found.verdict != "clear" and (cell := _leading_group(cells)) is not None:
         sentences.append(_describe(cell, roles))
         others = cells[cells["verdict"] == "leaks"].drop(cell.name, errors="ignore")

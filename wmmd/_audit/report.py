@@ -16,7 +16,7 @@ from functools import cached_property
 from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -280,16 +280,17 @@ class Report:
         }
 
 # %% ../../nbs/08_audit/13_report.ipynb #4b6f6cd0
+def _overall(found: Any, measure: str) -> float:
+    table = found.performance
+    return np.nan if table is None else table["estimate"][table["measure"] == measure].iloc[0]
+
+
 def _readable_overview(report: Report) -> pd.DataFrame:
     audits = [found for own in by_part(report.audits).values() for found in own.values()]
     table = report.overview().drop(columns=["gap", "share explained", "verdict"], errors="ignore")
     if report.point:  # every model has the same target, so these can be compared
         for measure in ("sensitivity", "specificity"):
-            overall = (cast(ClassAssessment, found).performance for found in audits)
-            table[measure] = [
-                np.nan if t is None else t["estimate"][t["measure"] == measure].iloc[0]
-                for t in overall
-            ]
+            table[measure] = [_overall(found, measure) for found in audits]
     table["variance explained"] = [
         "–" if np.isnan(estimate) else f"{max(0, estimate):.1%} ({low:.1%}–{high:.1%})"
         for estimate, low, high in (found.variance_share for found in audits)

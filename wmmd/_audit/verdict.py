@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['SHIFT_TOLERANCE', 'KINDS', 'cell_findings', 'Findings', 'assess_cells', 'headline_cell', 'accuracy_elsewhere',
-           'short_cells', 'has_many_small_groups', 'describe_share', 'describe_small_groups', 'summarise_findings',
-           'AuditedRows', 'Assessment']
+           'describe_verdict', 'short_cells', 'has_many_small_groups', 'describe_share', 'describe_small_groups',
+           'summarise_findings', 'AuditedRows', 'Assessment']
 
 # %% ../../nbs/08_audit/02_verdict.ipynb #78d30a56
 from abc import ABC, abstractmethod
@@ -231,35 +231,39 @@ def _names(cells: pd.DataFrame) -> list[str]:
     return (cells["label"] + " / " + cells["aux"]).tolist()
 
 
+def describe_verdict(found: Findings, roles: Roles) -> str:
+    """The first sentence, for a verdict that is not `clear`."""
+    if found.verdict == "leaks":
+        return f"The scores depend on {roles.aux}, even among {roles.units} with the same {roles.label}."
+    return (
+        f"These {roles.units} can neither show nor rule out that {roles.aux} shifts the scores by"
+        f" more than {found.tolerance:g} standard deviations."
+    )
+
+
 def _leaks(found: Findings, roles: Roles) -> list[str]:
-    cells = found.cells
-    tolerance = found.tolerance
-    cell = headline_cell(cells)
-    sentences = [
-        f"The scores depend on {roles.aux}, even among {roles.units} with the same {roles.label}."
-    ]
+    cells, cell = found.cells, headline_cell(found.cells)
+    sentences = [] if cell is None else [_describe(cell, cells, roles)]
     if cell is None or cell["verdict"] != "leaks":
-        sentences.append(
-            "Differences in level or spread add up over the groups, though no single group is certain."
-        )
-        return sentences + ([] if cell is None else [_describe(cell, cells, roles)])
-    sentences.append(_describe(cell, cells, roles))
+        return [
+            "Differences in level or spread add up over the groups, though no single group is certain.",
+            *sentences,
+        ]
     by_its_shift = not (cell["shape_differs"] or cell["errors_differ"])
-    if by_its_shift and max(cell["low"], -cell["high"]) <= tolerance:
+    if by_its_shift and max(cell["low"], -cell["high"]) <= found.tolerance:
         sentences.append(
             f"The test singles this group out (p = {cell['pvalue']:.3f}), but its shift could still be"
-            f" within the tolerance of {tolerance:g}."
+            f" within the tolerance of {found.tolerance:g}."
         )
     sentences.append(_in_practice(cell, cells))
     more = cells[cells["verdict"] == "leaks"].drop(cell.name)
     if len(more) and cells["aux"].nunique() > 2:
         more = more.sort_values("shift", key=abs, ascending=False)
-        how = (
-            more["shift"].map(" ({:+.2f})".format).mask(more["shape_differs"], " (spread or shape)")
-        ).mask(more["errors_differ"], " (error rate)")
-        sentences.append(
-            f"Also set apart, by {roles.label} / {roles.aux}: {list_names((_names(more) + how).tolist())}."
-        )
+        how = more["shift"].map(" ({:+.2f})".format)
+        how = how.mask(more["shape_differs"], " (spread or shape)")
+        how = how.mask(more["errors_differ"], " (error rate)")
+        names = list_names((_names(more) + how).tolist())
+        sentences.append(f"Also set apart, by {roles.label} / {roles.aux}: {names}.")
     return sentences
 
 # %% ../../nbs/08_audit/02_verdict.ipynb #621bb48f
@@ -293,22 +297,16 @@ def describe_small_groups(cells: pd.DataFrame, roles: Roles) -> str:
 
 # %% ../../nbs/08_audit/02_verdict.ipynb #103af279
 def _unclear(found: Findings, roles: Roles) -> list[str]:
-    cells = found.cells
-    tolerance = found.tolerance
+    cells, sentences = found.cells, []
     erring = cells[cells["errors_differ"]]
     cell = cells.loc[erring["accuracy"].idxmin()] if len(erring) else headline_cell(cells)
-    sentences = [
-        f"These {roles.units} can neither show nor rule out that {roles.aux} shifts the scores by"
-        f" more than {tolerance:g} standard deviations."
-    ]
     is_crowded = has_many_small_groups(cells)
     if cell is not None and (len(erring) or not is_crowded):
         sentences.append(_describe(cell, cells, roles))
     if is_crowded:
         return [*sentences, describe_small_groups(cells, roles)]
-    undecided = (
-        cells[cells["verdict"] == "unclear"].drop(erring.index).sort_values("units", kind="stable")
-    )
+    undecided = cells[cells["verdict"] == "unclear"].drop(erring.index)
+    undecided = undecided.sort_values("units", kind="stable")
     short = undecided[short_cells(undecided)]
     if len(short):
         counts = zip(_names(short), short["units"], short["units_needed"], strict=True)
@@ -342,7 +340,8 @@ def summarise_findings(found: Findings, roles: Roles) -> str:
             f" That is within the tolerance of {found.tolerance:g}."
         ]
     else:
-        sentences = (_leaks if found.verdict == "leaks" else _unclear)(found, roles)
+        evidence = _leaks if found.verdict == "leaks" else _unclear
+        sentences = [describe_verdict(found, roles), *evidence(found, roles)]
     if has_many_small_groups(found.cells):
         sentences += describe_share(found.variance_share, roles)
     if found.kind:

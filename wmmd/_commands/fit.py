@@ -25,8 +25,8 @@ from wmmd._commands.study import (
     Plan,
     check_labels,
     fit_and_test,
-    fitting,
     run_study,
+    twin_for,
     with_aux_settled,
     with_baselines,
 )
@@ -129,7 +129,7 @@ _UNUSED = -1  # a row that is in no split
 
 def _unseen(model: Any, inputs: Inputs, each: Sequence[Labels]) -> tuple[pd.DataFrame, list[str]]:
     """The figures at each unseen site, and notes on any that are missing."""
-    models = with_baselines(fitting(model, each, model.encoder))  # `model` must stay as it is
+    models = with_baselines(twin_for(model, each, model.encoder))  # `model` must stay as it is
 
     def attempt(name: str, training: Tensor, unseen: Tensor) -> list[Tested]:
         part = np.select([training.numpy(), unseen.numpy()], [TRAIN, TEST], _UNUSED)
@@ -223,7 +223,7 @@ def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
         warnings.filterwarnings("ignore", "The label can be read from")  # the user has kept it
         tell("\n".join([*notes, ""]))
         inputs = encoded(encoder, raw, plan.final == TEST, request.progress)
-        model = fitting(model, each, inputs.encoder)
+        model = twin_for(model, each, inputs.encoder)
         report = run_study(model, inputs, each, plan, is_from_sheet=bool(request.aux_file))
         command = {"command": request.command_line} if request.command_line else {}
         report = replace(

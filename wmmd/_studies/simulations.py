@@ -10,6 +10,7 @@ __all__ = ['SCAN_DESIGNS', 'verdict_table', 'power_table', 'quantity_table', 'fo
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -194,13 +195,9 @@ def quantity_table(
     records = []
     for number, design in enumerate(designs):
         rng = np.random.default_rng(number)
-        clean, leaky = (
-            [
-                assess_groups(*_age_study(*design, leak, rng), SHIFT_TOLERANCE, run)
-                for run in range(count)
-            ]
-            for leak, count in ((0, runs), (1, runs // 2))
-        )
+        study = partial(_age_study, *design, rng=rng)
+        clean = [assess_groups(*study(0), SHIFT_TOLERANCE, run) for run in range(runs)]
+        leaky = [assess_groups(*study(1), SHIFT_TOLERANCE, run) for run in range(runs // 2)]
         record = dict(zip(("sites", "score", "visits"), design, strict=True))
         records.append(record | _outcomes(clean, leaky))
     return pd.DataFrame(records)

@@ -14,7 +14,7 @@ import wmmd
 from wmmd._estimators.finetune import FineTune
 from wmmd._inputs.backbones import load_backbone
 from wmmd._inputs.encoders import encoder_featuriser
-from wmmd._inputs.labels import Rows
+from wmmd._inputs.labels import Labels
 from wmmd._inputs.sentences import DEFAULT_ENCODER, TextEncoder, _always_mask, load_published
 from wmmd._plumbing.device import best_device, using_device
 from wmmd._plumbing.jobs import run_jobs, stored_result
@@ -95,9 +95,9 @@ def test_no_step_waits_for_the_device(watched_steps, kind, rows_there):
     if kind == "pictures":
         x, objectives = x.abs().byte(), objectives[:1]
         model = Network(load_backbone("resnet18.a1_in1k", 32).encoder, x[:2], 2, 2)
-    rows, schedule = Rows(x.to(DEVICE) if rows_there else x, Y, AUX), trainer.Schedule(1, 64)
+    x, schedule = x.to(DEVICE) if rows_there else x, trainer.Schedule(1, 64)
     options = {"offsets": torch.zeros(200, 2), "augment": augment}
-    trainer.train(model.to(DEVICE), rows, objectives, schedule, seeded(0), **options)
+    trainer.train(model.to(DEVICE), x, Labels(Y, AUX), objectives, schedule, seeded(0), **options)
     assert watched_steps == [0, 1, 2, 3]
 
 
@@ -113,7 +113,7 @@ def test_no_step_of_a_transformer_waits(watched_steps, monkeypatch, tmp_path, na
     if DEVICE == "meta":  # transformers takes a tensor there for one that is being traced
         monkeypatch.setattr("transformers.masking_utils.is_tracing", lambda *_: False)
     schedule = trainer.Schedule(1, 16, steps_per_epoch=2, stratified=True)
-    job = FineTune(encoder, Rows(x, Y, AUX), METHODS["auto"], OBJECTIVES[0], schedule, 0)
+    job = FineTune(encoder, x, Labels(Y, AUX), METHODS["auto"], OBJECTIVES[0], schedule, 0)
     job.run(None)
     assert watched_steps == [0, 1]
 

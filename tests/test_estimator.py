@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import wmmd
-from wmmd._inputs.labels import Rows
+from wmmd._inputs.labels import Labels
 from wmmd._search.correction import fit_readout
 from wmmd._search.methods import METHODS
+from wmmd._search.search import OutOfFold, select
+from wmmd._search.targets import Classification
 from wmmd.method.metrics import auroc
 from wmmd.method.weights import even_weights
 
@@ -103,7 +106,7 @@ def test_the_correction_does_no_harm_with_an_aux_score_that_knows_nothing():
         chances, noise = (draw(2, 6000, generator=generator) for draw in (torch.rand, torch.randn))
         y = (chances[0] < 0.25).long()
         aux = torch.where(chances[1] < 0.85, y, 1 - y)
-        s, rows = 2 * y + aux + noise[0], Rows(y, y, aux)
+        s, rows = 2 * y + aux + noise[0], Labels(y, aux)
         scores = torch.stack([-s, s, -noise[1], noise[1]], 1)
         corrected = fit_readout(scores, rows, even_weights(rows))(scores)
         assert auroc(corrected, y) == pytest.approx(auroc(scores[:, :2], y), abs=1e-6)
@@ -111,8 +114,9 @@ def test_the_correction_does_no_harm_with_an_aux_score_that_knows_nothing():
 
 def test_a_cell_of_eight_rows_does_not_pick_the_winner():
     cell = torch.arange(6).repeat_interleave(torch.tensor([200, 200, 8, 200, 200, 200]))
-    rows, settings = Rows(cell, cell // 3, cell % 3, 2, 3), pd.DataFrame({"alpha": [0, 0]})
-    mistakes = {"auto": 0, "reweighted": 0}
+    rows, settings = Labels(cell // 3, cell % 3, 2, 3), pd.DataFrame({"alpha": [0, 0]})
+    mistakes, target = {"auto": 0, "reweighted": 0}, Classification([0, 1])
+    no_models = [(mock.Mock(), [], 0)] * 2
     for seed in range(30):
         generator = torch.Generator().manual_seed(seed)
         better, worse = torch.tensor([[2.0], [1.7]]) * rows.y + torch.randn(
@@ -120,7 +124,10 @@ def test_a_cell_of_eight_rows_does_not_pick_the_winner():
         )
         scores = [torch.stack([-s, s], 1) for s in (better, worse)]
         for name in mistakes:
-            mistakes[name] += conclude(METHODS[name], settings, scores, rows, generator)[0].winner
+            held = OutOfFold(
+                METHODS[name], target, settings, scores, no_models, rows, rows.counts, []
+            )
+            mistakes[name] += select(held, generator).selection.winner
     assert mistakes["auto"] <= 1 and mistakes["reweighted"] >= 3
 
 

@@ -16,10 +16,13 @@ import torch
 import toy_sweep
 from torch import nn
 
-from wmmd._inputs.labels import Rows
+from wmmd._estimators.finetune import EncoderLearner, JobFolder
+from wmmd._inputs.labels import Labels
 from wmmd._plumbing.device import using_device
 from wmmd._plumbing.jobs import run_jobs, stored_result
 from wmmd._search.methods import METHODS
+from wmmd._search.search import cross_fit, select
+from wmmd._search.targets import Classification
 from wmmd.method import trainer
 from wmmd.method.models import Network
 from wmmd.method.objective import Objective
@@ -182,15 +185,15 @@ def toy_problem():
     with torch.random.fork_rng():
         torch.manual_seed(0)
         encoder = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.ReLU())
-    return encoder, Rows(torch.randn(200, 3, generator=generator) + y[:, None], y, aux)
+    return encoder, torch.randn(200, 3, generator=generator) + y[:, None], Labels(y, aux)
 
 
 def toy_pictures(convolution, layout, *shape):
-    _, rows = toy_problem()
+    *_, rows = toy_problem()
     with torch.random.fork_rng():
         torch.manual_seed(0)
         encoder = nn.Sequential(convolution(3, 4, 2), nn.ReLU(), convolution(4, 2, 2), nn.Flatten())
-        return encoder.to(memory_format=layout), replace(rows, x=torch.randn(200, 3, *shape))
+        return encoder.to(memory_format=layout), torch.randn(200, 3, *shape), rows
 
 
 @pytest.mark.parametrize(
@@ -205,7 +208,7 @@ def toy_pictures(convolution, layout, *shape):
 @pytest.mark.parametrize("objective", [Objective(alpha=1, l2=1e-3), Objective(dro=0.1)])
 def test_a_resumed_run_ends_with_the_same_weights(tmp_path, objective, problem):
     def trained(checkpoint, stop_after=None):
-        (encoder, rows), steps = problem(), []
+        (encoder, x, rows), steps = problem(), []
 
         def jitter(x, generator):
             steps.append(1)
@@ -214,11 +217,11 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, objective, problem):
             return x + 0.1 * torch.randn(x.shape, generator=generator)
 
         model, schedule = (
-            Network(encoder, rows.x[:2], 2),
+            Network(encoder, x[:2], 2),
             trainer.Schedule(5, 50, 0.01, anneal=True),
         )
         trainer.train(
-            model, rows, [objective], schedule, seeded(1), augment=jitter, checkpoint=checkpoint
+            model, x, rows, [objective], schedule, seeded(1), augment=jitter, checkpoint=checkpoint
         )
         return model.state_dict(), len(steps)
 
@@ -230,17 +233,11 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, objective, problem):
 
 
 def test_a_diverged_candidate_is_recorded_and_the_rest_go_on(tmp_path):
-    encoder, rows = toy_problem()
-    objectives = [Objective(l2=float("inf")), Objective()]
-    schedule = trainer.Schedule(3, 50, 0.01)
-    _, fit = finetune(
-        encoder,
-        rows,
-        rows,
-        METHODS["auto"],
-        tmp_path,
-        schedule=schedule,
-        objectives=objectives,
-    )
+    (encoder, x, rows), auto = toy_problem(), METHODS["auto"]
+    objectives, schedule = [Objective(l2=float("inf")), Objective()], trainer.Schedule(3, 50, 0.01)
+    learner = EncoderLearner(encoder, auto, objectives, schedule, JobFolder(tmp_path), 0, False)
+    twice, held_out = torch.arange(400) % 200, torch.arange(400) >= 200
+    problem = x[twice], rows[twice], Classification([0, 1]), auto, seeded(0)
+    fit = select(cross_fit([learner], *problem, validation=held_out), seeded(0))
     assert fit.selection.winner == 1 and "diverged" in fit.selection.table["failure"][0]
     assert "1 of 2 candidates failed." in fit.notes

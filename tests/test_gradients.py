@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import wmmd
-from wmmd._inputs.labels import Rows
+from wmmd._inputs.labels import Labels
 from wmmd.method import trainer
 from wmmd.method.models import Heads
 from wmmd.method.objective import LogitAdjusted, Objective
@@ -34,7 +34,7 @@ def test_heads_train_as_under_autograd(
     y, aux = (torch.randint(count, (300,), generator=generator) for count in (classes, groups + 1))
     x = torch.randn(300, 4, generator=generator) + torch.stack([y, aux / groups] * 2, 1)
     rows, offsets = (
-        Rows(x, y, aux - 1, classes, groups),
+        Labels(y, aux - 1, classes, groups),
         torch.randn(300, classes, generator=generator),
     )
     by_hand = Heads(len(OBJECTIVES), 4, hidden, classes, groups * scores_aux, generator)
@@ -43,21 +43,22 @@ def test_heads_train_as_under_autograd(
     judge = copy.deepcopy(by_hand)
     schedule = trainer.Schedule(2, 64, 0.01, stratified=stratified, warm_start=0.2, anneal=True)
 
-    trainer.train(by_hand, rows, OBJECTIVES, schedule, seeded(1), offsets=offsets)
+    trainer.train(by_hand, x, rows, OBJECTIVES, schedule, seeded(1), offsets=offsets)
     monkeypatch.setattr(trainer._StepperByHand, "suits", lambda *_: False)
-    trainer.train(judge, rows, OBJECTIVES, schedule, seeded(1), offsets=offsets)
+    trainer.train(judge, x, rows, OBJECTIVES, schedule, seeded(1), offsets=offsets)
     assert by_hand.bias.grad is None and judge.bias.grad is not None
     torch.testing.assert_close(by_hand.state_dict(), judge.state_dict(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dro", [0, 0.1])
 def test_a_diverged_candidate_leaves_the_others_as_they_would_be(dro):
-    rows = Rows(*wmmd.datasets.patients(300))
+    x, y, aux = wmmd.datasets.patients(300)
+    rows = Labels(y, aux)
     objectives = [Objective(alpha=1, conditional=True, relative=True, dro=dro)] * 2
     sound, broken = (Heads(2, 2, 4, 2, 2, seeded(0)) for _ in range(2))
     broken.hidden.data[0] = torch.nan
     for heads in (sound, broken):
-        trainer.train(heads, rows, objectives, trainer.Schedule(2), seeded(0))
+        trainer.train(heads, x, rows, objectives, trainer.Schedule(2), seeded(0))
     assert broken.label[0].isnan().all() and sound.label.isfinite().all()
     torch.testing.assert_close(broken.label[1], sound.label[1])
 

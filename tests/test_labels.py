@@ -72,7 +72,7 @@ def test_one_rule_tells_codes_from_a_quantity(read, patients, name, values, expe
             read(table, aux=[name])
         return
     assert read(table, label=name)[0].each[0].is_quantity == expected
-    groups = read(table, aux=[name])[0].each[0].groups
+    groups = read(table, aux=[name])[0].each[0].group_names
     assert len(groups) == (4 if expected and len(values) > 20 else len(values))
 
 
@@ -97,8 +97,8 @@ def test_rows_with_no_label_are_left_out_and_counted(read, patients, label, gap)
     data, X = read(table.assign(y=table.y.astype(str).mask(table.index % 100 == 3, gap)), label="y")
     clean, clean_X = read(table[table.index % 100 != 3], label="y")
     assert "10 of 1,000 rows have no label, and were left out." in data.reading.notes
-    assert data.each[0].labels.y.equal(clean.each[0].labels.y)
-    assert data.each[0].classes == clean.each[0].classes and np.array_equal(X, clean_X)
+    assert data.each[0].y.equal(clean.each[0].y)
+    assert data.each[0].class_names == clean.each[0].class_names and np.array_equal(X, clean_X)
 
 
 def test_python_leaves_them_out_too(patients):
@@ -133,7 +133,7 @@ def test_what_may_be_a_class_or_none_is_not_guessed(read, patients):
     table = patients.assign(diagnosis=patients.diagnosis.mask(patients.index % 50 == 0, "Unknown"))
     with pytest.raises(ValueError, match="--missing Unknown"):
         read(table)
-    assert len(read(table, missing=[])[0].each[0].classes) == 3
+    assert len(read(table, missing=[])[0].each[0].class_names) == 3
     with pytest.raises(ValueError, match="one value, and is empty in"):
         read(patients.replace({"well": ""}))
 
@@ -141,7 +141,7 @@ def test_what_may_be_a_class_or_none_is_not_guessed(read, patients):
 def test_far_labels_may_be_real(read, patients):
     table = patients.assign(cost=np.random.default_rng(0).lognormal(size=1000))
     table.loc[0, "cost"] = 5000
-    assert read(table, label="cost", missing=[])[0].each[0].labels.y.max() == 5000
+    assert read(table, label="cost", missing=[])[0].each[0].y.max() == 5000
 
 
 @pytest.mark.parametrize(
@@ -173,8 +173,8 @@ def test_joined_findings(read, patients, joiner):
     with pytest.raises(ValueError, match="get_dummies"):
         wmmd.InvariantClassifier().fit(patients[["marker"]], findings, patients.site)
     (masses,) = read(table, positive=("mass",))[0].each
-    assert masses.classes == ["not Mass", "Mass"] and masses.labels.y.sum() == 400
-    assert len(read(table, task="classification")[0].each[0].classes) == 5
+    assert masses.class_names == ["not Mass", "Mass"] and masses.y.sum() == 400
+    assert len(read(table, task="classification")[0].each[0].class_names) == 5
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,18 @@
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [
-    "device",
-    "files",
-    "jobs",
-    "_files",
-    "kernel",
-    "_featurisers",
-    "method",
-    "data",
-    "datasets",
-]
-LAYERS += ["_search", "_audit", "_estimators", "_report", "_commands", "paper", "cli", "_released"]
-# An audit draws itself, and an old pickle is upgraded. Neither is imported at load.
-ON_DEMAND = {("_audit", "_report"), ("_estimators", "_released")}
+LAYERS = ["_plumbing", "_inputs", "kernel", "method", "data", "datasets", "_search", "_audit"]
+LAYERS += ["_estimators", "_commands", "paper", "_studies", "cli"]
 
 
 def own_imports():
@@ -37,18 +27,31 @@ def own_imports():
 
 
 def test_imports_run_one_way():
-    for parts, target, node in own_imports():
-        if not (node.col_offset and (parts[1], target[1]) in ON_DEMAND):
-            assert LAYERS.index(target[1]) <= LAYERS.index(parts[1]), (parts, target)
+    for parts, target, _ in own_imports():
+        assert LAYERS.index(target[1]) <= LAYERS.index(parts[1]), (parts, target)
 
 
 def test_no_imports_run_in_a_circle():
     graph = TopologicalSorter()
     for parts, target, _ in own_imports():
-        if (parts[1], target[1]) not in ON_DEMAND:
-            graph.add(parts, target)
+        graph.add(parts, target)
     order = list(graph.static_order())  # which refuses a circle
-    assert order.index(("wmmd", "_audit", "audit")) < order.index(("wmmd", "_report", "page"))
+    assert order.index(("wmmd", "_audit", "effects")) < order.index(("wmmd", "_audit", "page"))
+
+
+def test_a_folder_of_notebooks_is_a_package_and_a_notebook_a_module():
+    for path in (ROOT / "wmmd").glob("*/[!_]*.py"):
+        source = re.search(r"File to edit: .*/\d+_(\w+)/\d+_(\w+)\.ipynb", path.read_text("utf-8"))
+        assert source.groups() == (path.parent.name.lstrip("_"), path.stem)
+    assert max((ROOT / "nbs").glob("[0-9]*/*.ipynb")).stem.endswith("_figures")
+
+
+def test_a_public_name_means_one_thing():
+    names = Counter()
+    for path in (ROOT / "wmmd").rglob("[!_]*.py"):
+        (listed,) = re.findall(r"^__all__ = (\[.*?\])", path.read_text("utf-8"), re.M | re.S)
+        names.update(set(ast.literal_eval(listed)))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_an_underscore_means_used_only_in_this_module():

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import wmmd
-from wmmd._inputs.labels import Rows
+from wmmd._inputs.labels import Labels
 from wmmd.datasets import patients
 from wmmd.method import trainer
 from wmmd.method.models import Network
@@ -81,10 +81,10 @@ def test_the_head_of_a_half_precision_encoder_is_float32():
 
 
 def test_an_encoder_that_overflows_float16_says_so():
-    rows, model = Rows(1e6 * X, Y, AUX), Network(nn.Linear(2, 8), X[:2], 2)
+    rows, model = Labels(Y, AUX), Network(nn.Linear(2, 8), X[:2], 2)
     with pytest.raises(FloatingPointError, match="use precision 'float32'"):
         trainer.train(
-            model, rows, [Objective()], trainer.Schedule(3), seeded(0), precision="float16"
+            model, 1e6 * X, rows, [Objective()], trainer.Schedule(3), seeded(0), precision="float16"
         )
 
 

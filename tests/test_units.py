@@ -38,7 +38,7 @@ def in_a_scratch_folder(monkeypatch, tmp_path):
 
 
 def units_of(data):
-    return len(data.each[0].labels.unit_or_row.unique())
+    return len(data.each[0].unit_or_row.unique())
 
 
 @pytest.mark.parametrize("name", IDS)
@@ -70,7 +70,7 @@ def test_identifiers_that_cross_are_a_question(read, visits):
     table = visits.assign(user_id=PERSON, item_id=np.arange(720) % 49)
     with pytest.raises(ValueError, match="user_id and item_id .* --unit user_id"):
         read(table)
-    assert units_of(read(table, group="user_id")[0]) == 120
+    assert units_of(read(table, unit="user_id")[0]) == 120
 
 
 @pytest.mark.parametrize("flags, is_flattered", [((), False), (("--no-unit",), True)])

@@ -56,7 +56,7 @@ from .._inputs.spellings import Reading
 from .._plumbing.device import using_device
 from .._plumbing.files import DamagedFile
 from .._search.any_estimator import EstimatorLearner
-from .._search.correction import OperatingPoint, Readout, point_threshold
+from .._search.correction import OperatingPoint, point_threshold
 from .._search.learners import Learner
 from .._search.methods import Method, method_named
 from .._search.missing_aux import is_fair_sample, model_labelled
@@ -132,12 +132,7 @@ def _at_point(result: SearchResult, point: OperatingPoint, data: Labels) -> Sear
     if caution:
         warnings.warn(caution, stacklevel=3)
         notes.append(caution)
-    return replace(
-        result,
-        readout=Readout(result.readout.mix, result.readout.bias + shift),
-        prior=result.prior * shift.exp(),
-        notes=result.notes + notes,
-    )
+    return result.shifted(shift, notes)
 
 # %% ../../nbs/07_estimators/01_classifier.ipynb #eee36220
 def _infers_aux(method: Method, labels: Labels) -> bool:

@@ -120,6 +120,17 @@ class OutOfFold:
     notes: list[str]  # on the limits that acted
     stands_for: Tensor | None = None  # how many rows each held-out one does, if not all alike
     rows: Tensor | None = None  # the positions of the held-out rows
+    blended: Sequence[int] = ()  # the candidates whose mean is the last one, if it is a blend
+
+    def at(self, index: Tensor, labels: Labels) -> "OutOfFold":
+        """The scores of these rows, which have these labels."""
+        return replace(self, labels=labels, scores=[own[index] for own in self.scores])
+
+    def ensemble(self, candidate: int) -> Ensemble:
+        if candidate == len(self.fold_models):
+            return Blend([self.ensemble(member) for member in self.blended])
+        learner, models, index = self.fold_models[candidate]
+        return learner.average(models, index)
 
     def of(self, candidate: int) -> "HeldOut":
         weights = (
@@ -232,11 +243,16 @@ def _notes(selection: Selection) -> list[str]:
     return notes
 
 # %% ../../nbs/05_search/11_search.ipynb #6095f01f
-def _limits_met(tested: int, correction: Tensor) -> list[str]:
+def _limits_met(scored: OutOfFold, sample: OutOfFold, units: int, readout: Readout) -> list[str]:
     notes = []
-    if tested > MAX_TESTED:
+    if len(sample.labels) < (scored.labels.aux >= 0).sum():
+        notes.append(f"The choice rests on a sample of {len(sample.labels):,} held-out rows.")
+    if not scored.method.corrected:
+        return notes
+    notes += scored.target.limits(sample.labels)
+    if units > MAX_TESTED:
         notes.append(f"The invariance test used a sample of about {MAX_TESTED:,} rows or units.")
-    if not correction.any():
+    if not readout.mix[scored.target.width :].any():
         notes.append("The winner was not corrected: that gained nothing, or aux could not be read.")
     return notes
 
@@ -261,79 +277,49 @@ class SearchResult:
     held_out: HeldOut
     tradeoff: pd.DataFrame | None = None
 
+    def shifted(self, shift: Tensor, notes: list[str]) -> "SearchResult":
+        """With `shift` added to the logits. The prior moves with them, so they stay calibrated."""
+        readout = Readout(self.readout.mix, self.readout.bias + shift)
+        prior = self.prior * shift.exp()
+        return replace(self, readout=readout, prior=prior, notes=self.notes + notes)
+
 # %% ../../nbs/05_search/11_search.ipynb #863711e1
-def _blend_members(predictions: OutOfFold) -> list[int]:
-    if not predictions.method.corrected or predictions.labels.groups <= 2:
-        return []
-    members = [
+def _with_blend(predictions: OutOfFold) -> OutOfFold:
+    """The predictions, with the mean of the heads as their last candidate where that may help."""
+    heads = [
         k
         for k, (learner, _, _) in enumerate(predictions.fold_models)
         if isinstance(learner, HeadLearner) and predictions.scores[k].isfinite().all()
     ]
-    return members if len(members) > 1 else []
-
-
-def _with_blend(predictions: OutOfFold, members: Sequence[int]) -> OutOfFold:
-    """The predictions, with the mean of the `members` as their last candidate."""
-    if not members:
+    if not (predictions.method.corrected and predictions.labels.groups > 2 and len(heads) > 1):
         return predictions
-    settings = predictions.table.loc[members].dropna(axis=1).max().to_dict() | {"model": "blend"}
-    mean = torch.stack([predictions.scores[k] for k in members]).mean(0)
+    settings = predictions.table.loc[heads].dropna(axis=1).max().to_dict() | {"model": "blend"}
+    mean = torch.stack([predictions.scores[k] for k in heads]).mean(0)
     table = pd.concat([predictions.table, pd.DataFrame([settings])], ignore_index=True)
-    return replace(predictions, table=table, scores=[*predictions.scores, mean])
+    return replace(predictions, table=table, scores=[*predictions.scores, mean], blended=heads)
 
-# %% ../../nbs/05_search/11_search.ipynb #434ca7ea
-def select(predictions: OutOfFold, generator: torch.Generator, strength: float = 1) -> SearchResult:
-    """Correct and score every candidate, and finish the one that the method's rule selects."""
-    method, target = predictions.method, predictions.target
-    members = _blend_members(predictions)
-    every_row = predictions = _with_blend(predictions, members)
-    units = len(predictions.labels.unit_or_row.unique())
-    rows, scored = target.scored_rows(predictions.labels)
-    predictions = replace(predictions, labels=scored, scores=[s[rows] for s in predictions.scores])
-    strata = target.strata(predictions.labels)
-    kept = scoring_sample(method, strata, generator)
-    labels, strata = predictions.labels[kept], strata[kept]
-    scores = [candidate[kept] for candidate in predictions.scores]
+# %% ../../nbs/05_search/11_search.ipynb #2eb2ac07
+def _choose(
+    sample: OutOfFold, strata: Labels, generator: torch.Generator
+) -> tuple[Selection, Readout, Tensor]:
+    """The selection, with the winner's readout and the shares that this is calibrated for."""
+    method = sample.method
     seed = int(torch.randint(2**31, (), generator=generator))
-
     weights, offsets = method.scoring_weights(strata)
     figures, readouts = score_candidates(
-        scores, labels, target, weights, method.corrected, seed, offsets
+        sample.scores, sample.labels, sample.target, weights, method.corrected, seed, offsets
     )
-    columns = list(dict.fromkeys([*predictions.table, *figures]))
-    selection = method.rule(predictions.table.combine_first(figures)[columns])
-    best = selection.winner
-    readout = readouts[best]
+    columns = list(dict.fromkeys([*sample.table, *figures]))
+    selection = method.rule(sample.table.combine_first(figures)[columns])
+    return selection, readouts[selection.winner], strata.y.bincount(weights, strata.classes)
 
-    notes = _notes(selection)
-    if len(labels) < (predictions.labels.aux >= 0).sum():
-        notes.append(f"The choice rests on a sample of {len(labels):,} held-out rows.")
-    if method.corrected:
-        notes += target.limits(labels) + _limits_met(units, readout.mix[target.width :])
-    prior = strata.y.bincount(weights, strata.classes)
-    if method.weighted:
-        threshold, more_notes = target.threshold(readout(scores[best]), labels, prior)
-        readout = Readout(readout.mix, readout.bias + threshold)
-        prior = prior * threshold.exp()
-        notes += more_notes
+# %% ../../nbs/05_search/11_search.ipynb #48b07e27
+def _for_worst_cell(result: SearchResult, sample: OutOfFold) -> SearchResult:
+    logits = result.readout(sample.scores[result.selection.winner])
+    shift, notes = sample.target.threshold(logits, sample.labels, result.prior)
+    return result.shifted(shift, notes)
 
-    is_blend = best == len(predictions.fold_models)
-    chosen = [predictions.fold_models[k] for k in (members if is_blend else [best])]
-    ensembles = [learner.average(models, index) for learner, models, index in chosen]
-    ensemble = Blend(ensembles) if is_blend else ensembles[0]
-    result = SearchResult(
-        ensemble,
-        readout,
-        prior / prior.sum(),
-        selection,
-        notes + predictions.notes,
-        every_row.of(best),
-    )
-    scores_aux = scores[best].shape[1] > target.width
-    return _at_strength(result, predictions, strength, generator) if scores_aux else result
-
-# %% ../../nbs/05_search/11_search.ipynb #e8e70ea6
+# %% ../../nbs/05_search/11_search.ipynb #3e4838d5
 def _at_strength(
     result: SearchResult, predictions: OutOfFold, strength: float, generator: torch.Generator
 ) -> SearchResult:
@@ -352,3 +338,28 @@ def _at_strength(
     untested = replace(result.selection, invariant=None)
     notes = [*result.notes, note]
     return replace(result, readout=readout, prior=prior, selection=untested, notes=notes)
+
+# %% ../../nbs/05_search/11_search.ipynb #f1bc7f1d
+def select(predictions: OutOfFold, generator: torch.Generator, strength: float = 1) -> SearchResult:
+    """Correct and score every candidate, and finish the one that the method's rule selects."""
+    method, target = predictions.method, predictions.target
+    predictions = _with_blend(predictions)
+    scored = predictions.at(*target.scored_rows(predictions.labels))
+    strata = target.strata(scored.labels)
+    kept = scoring_sample(method, strata, generator)
+    sample = scored.at(kept, scored.labels[kept])
+
+    selection, readout, prior = _choose(sample, strata[kept], generator)
+    winner = selection.winner
+    notes = _notes(selection) + _limits_met(scored, sample, predictions.labels.unit_count, readout)
+    result = SearchResult(
+        predictions.ensemble(winner), readout, prior, selection, notes, predictions.of(winner)
+    )
+
+    if method.weighted:
+        result = _for_worst_cell(result, sample)
+    result = replace(
+        result, prior=result.prior / result.prior.sum(), notes=result.notes + predictions.notes
+    )
+    scores_aux = len(readout.mix) > target.width
+    return _at_strength(result, scored, strength, generator) if scores_aux else result

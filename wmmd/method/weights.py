@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SMALL_CELL', 'PSEUDO_COUNT', 'cell_weights', 'even_weights', 'warn_of_small_cells', 'check_overlap',
-           'balance_weights', 'seeded', 'stratified_folds', 'logit_adjustment', 'shrunk_weights', 'check_connected']
+           'balance_weights', 'logit_adjustment', 'shrunk_weights', 'check_connected', 'seeded', 'stratified_folds']
 
 # %% ../../nbs/04_method/01_weights.ipynb #78d30a56
 import warnings
@@ -79,29 +79,6 @@ def balance_weights(y: Any, aux: Any) -> Tensor:
     check_overlap(labels)
     return cell_weights(labels).float().to(y.device if isinstance(y, Tensor) else "cpu")
 
-# %% ../../nbs/04_method/01_weights.ipynb #86258660
-def seeded(random_state: Any) -> torch.Generator:
-    """A generator from a whole number, a NumPy `RandomState`, or None for a fresh seed."""
-    if isinstance(random_state, np.random.RandomState):
-        random_state = random_state.randint(2**31)
-    return torch.Generator().manual_seed(int(np.random.default_rng(random_state).integers(2**63)))
-
-# %% ../../nbs/04_method/01_weights.ipynb #ceb65f4f
-def stratified_folds(
-    cell: Tensor, parts: int, generator: torch.Generator, unit: Tensor | None = None
-) -> Tensor:
-    """A part for each row, such that every cell is spread as evenly as the units allow."""
-    cell = cell.cpu()
-    if unit is not None:
-        # A unit goes with the rarest cell that it has a row in.
-        unit = unit.unique(return_inverse=True)[1]
-        rarity = cell.bincount().argsort(stable=True).argsort()[cell]
-        rarest = rarity.new_zeros(int(unit.max()) + 1)
-        rarest.scatter_reduce_(0, unit, rarity, "amin", include_self=False)
-        return stratified_folds(rarest, parts, generator)[unit]
-    shuffled = torch.randperm(len(cell), generator=generator)
-    return shuffled[cell[shuffled].argsort(stable=True)].argsort() % parts
-
 # %% ../../nbs/04_method/01_weights.ipynb #14a7a802
 def logit_adjustment(labels: Labels, weights: Tensor) -> Tensor:
     """log P(y | aux) / P(y) under `weights`, shaped (n, classes). Zero where aux is unknown."""
@@ -134,3 +111,26 @@ def check_connected(labels: Labels) -> list[str]:
     empty = _list_cells(present == 0, labels)
     warning = f"There are no rows in the cell {empty}, so invariance can't be checked there."
     return [warning] if empty else []
+
+# %% ../../nbs/04_method/01_weights.ipynb #86258660
+def seeded(random_state: Any) -> torch.Generator:
+    """A generator from a whole number, a NumPy `RandomState`, or None for a fresh seed."""
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31)
+    return torch.Generator().manual_seed(int(np.random.default_rng(random_state).integers(2**63)))
+
+# %% ../../nbs/04_method/01_weights.ipynb #ceb65f4f
+def stratified_folds(
+    cell: Tensor, parts: int, generator: torch.Generator, unit: Tensor | None = None
+) -> Tensor:
+    """A part for each row, such that every cell is spread as evenly as the units allow."""
+    cell = cell.cpu()
+    if unit is not None:
+        # A unit goes with the rarest cell that it has a row in.
+        unit = unit.unique(return_inverse=True)[1]
+        rarity = cell.bincount().argsort(stable=True).argsort()[cell]
+        rarest = rarity.new_zeros(int(unit.max()) + 1)
+        rarest.scatter_reduce_(0, unit, rarity, "amin", include_self=False)
+        return stratified_folds(rarest, parts, generator)[unit]
+    shuffled = torch.randperm(len(cell), generator=generator)
+    return shuffled[cell[shuffled].argsort(stable=True)].argsort() % parts

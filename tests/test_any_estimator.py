@@ -176,7 +176,9 @@ def test_what_cannot_serve_is_refused_by_name(estimator, message):
         wmmd.InvariantClassifier(estimator=estimator).fit(*drawn(2, 2, 0.5))
 
 
-def test_an_estimator_that_takes_the_frame_is_fitted_only_to_folds(patients, monkeypatch):
+def test_an_estimator_that_takes_the_frame_is_fitted_to_a_sample_and_the_folds(
+    patients, monkeypatch
+):
     sizes, fit = [], LogisticRegression.fit
 
     def counted(self, X, y, sample_weight=None):
@@ -188,7 +190,14 @@ def test_an_estimator_that_takes_the_frame_is_fitted_only_to_folds(patients, mon
         "plain", estimator=make_pipeline(BY_NAME, LogisticRegression())
     )
     model.fit(patients[FEATURES], patients.diagnosis)
-    assert sorted(sizes) == [666, 667, 667] and "our features" not in " ".join(model.notes_)
+    assert 500 <= sizes[0] < 510 and sorted(sizes[1:]) == [666, 667, 667]
+    assert "our features" not in " ".join(model.notes_)
+
+
+def test_one_gap_among_many_rows_is_in_the_trial(patients):
+    X = patients[["marker", "reading"]].mask(np.c_[patients.index == 777, patients.index < 0])
+    model = wmmd.InvariantClassifier("plain", estimator=LogisticRegression())
+    assert "got our features" in model.fit(X, patients.diagnosis).notes_[-1]
 
 
 def test_an_estimator_that_fails_on_our_features_too_gives_its_first_error(patients):

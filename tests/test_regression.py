@@ -154,7 +154,7 @@ def test_a_shortcut_that_can_not_be_parted_from_the_label_is_reported():
         (np.nan * STUDY["age"], "missing .* in every row"),
         (STUDY["age"].mask(STUDY.index == 3, np.inf), "infinite"),
         (0 * STUDY["age"], "the one value 0"),
-        (X, "Several quantities .* are not supported"),
+        (STUDY[["age", "site"]], "y must be a number in every row"),
     ],
 )
 def test_a_bad_label_is_refused(y, message):

@@ -131,7 +131,7 @@ _FELL_BACK = (
 
 def _trial_rows(frame: pd.DataFrame, labels: Labels) -> np.ndarray:
     known = np.flatnonzero(labels.has_label[: len(frame)])
-    spread = known[:: max(1, len(known) // _TRIAL_ROWS)]
+    spread = known[:: 1 + len(known) // _TRIAL_ROWS]
     gaps = known[frame.isna().to_numpy()[known].argmax(0)]
     _, firsts = np.unique(strata_of(labels).y[known], return_index=True)
     return np.unique(np.r_[spread, gaps, known[firsts]])

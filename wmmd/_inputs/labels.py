@@ -85,7 +85,7 @@ class Labels:
     _: KW_ONLY
     class_names: list = field(default_factory=list)  # by default, their numbers
     group_names: list = field(default_factory=list)
-    roles: Roles = Roles()
+    roles: Roles = field(default_factory=lambda: Roles())  # in a form that torch.compile can trace
     columns: Sequence[AuxColumn] = ()  # of the aux, if several vary
     is_additive: bool = False  # whether a row is in a group of each column; `aux` is one of those
     uncut: pd.DataFrame | None = None  # the numbers in aux columns whose bins we chose

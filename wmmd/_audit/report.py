@@ -80,8 +80,10 @@ def proxy_features(frame: pd.DataFrame, labels: Labels, used: Tensor) -> pd.Data
     contrasts = cell_contrasts(labels)
     for name, entries in _shortlisted(frame.iloc[sample.numpy()], contrasts).items():
         missing = (entries.isna() | entries.isin([""])).to_numpy()
-        known = cell_contrasts(labels[np.flatnonzero(~missing)]) if missing.any() else contrasts
-        values, gaps = known.share(_as_numbers(entries[~missing])), contrasts.share(1.0 * missing)
+        gaps, values = contrasts.share(1.0 * missing), 0.0
+        if len(known := np.flatnonzero(~missing)):
+            own = cell_contrasts(labels[known]) if missing.any() else contrasts
+            values = own.share(_as_numbers(entries.iloc[known]))
         where = ""
         if gaps >= _WORTH_SHOWING:
             share = pd.Series(missing).groupby(labels.aux.numpy()).mean()

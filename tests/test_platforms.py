@@ -42,16 +42,18 @@ def test_on_a_mac_trees_start_no_thread():
 import os, sys, types, torch
 from wmmd._search import methods, trees
 from wmmd.datasets import patients
-from wmmd.method.weights import Rows, seeded
+from wmmd._inputs.labels import Labels
+from wmmd.method.weights import seeded
 torch.set_num_threads(1)
 torch.get_num_threads = lambda: 4
 trees.sys = types.SimpleNamespace(platform=sys.argv[1])
-rows, method = Rows(*patients(300)), methods.METHODS["auto"]
+x, y, aux = patients(300)
+method = methods.METHODS["auto"]
 trees.load_lightgbm()
 before = len(os.listdir("/proc/self/task"))
-training = methods.whole_training_set(method, rows, seeded(0))
+training = methods.whole_training_set(method, x, Labels(y, aux), seeded(0))
 model = trees.TreeLearner(method.balancings()).fit(training, seeded(0))
-trees.TreeEnsemble.from_tensors(model.state())(rows.x)
+trees.TreeEnsemble.from_tensors(model.state())(x)
 print(len(os.listdir("/proc/self/task")) - before)
 """
     options = {"env": os.environ | {"OMP_WAIT_POLICY": "passive"}, "text": True}

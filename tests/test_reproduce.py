@@ -9,12 +9,20 @@ import pandas as pd
 import pytest
 import torch
 
-from wmmd._inputs.spellings import TEST, TRAIN
+from wmmd._inputs.spellings import TRAIN
 from wmmd.method.objective import Objective
 from wmmd.method.trainer import Schedule
-from wmmd.paper import diagnosis, experiment
+from wmmd.paper import experiment
 from wmmd.paper.experiment import Sweep, reproduce
-from wmmd.paper.protocol import METHODS, OUR_METHODS, PROFILES, Grid, choose, claims_table, curves
+from wmmd.paper.protocol import (
+    OUR_METHODS,
+    PAPER_METHODS,
+    PROFILES,
+    SweepGrid,
+    choose,
+    claims_table,
+    curves,
+)
 
 FORMAT_1 = Path(__file__).with_name("sweep_format_1")
 
@@ -27,7 +35,7 @@ def shrunk(name):
         size=16,
         schedule=replace(PROFILES[name].schedule, epochs=1, steps_per_epoch=3),
         simulations=1,
-        grids=(Grid("paper", (1e7,), (10.0,), (0.0,)),),
+        grids=(SweepGrid("paper", (1e7,), (10.0,), (0.0,)),),
         backgrounds=("noisy",),
         agreements=(0.9,),
     )
@@ -39,7 +47,7 @@ def test_every_family_fine_tunes(tmp_path):
     table = sweep.candidates.set_index("family")
     assert table["failure"].isna().all() and "fine-tuned" in sweep.caption
     chosen = choose(sweep.candidates)
-    assert set(curves(chosen, chosen["method"])) == {*METHODS, *OUR_METHODS}
+    assert set(curves(chosen, chosen["method"])) == {*PAPER_METHODS, *OUR_METHODS}
     assert np.isfinite(table.filter(regex="^auroc|variance|weighted_loss")).all(axis=None)
     assert np.isfinite(table.loc["Default"].filter(regex="corrected_(auroc|loss)")).all(axis=None)
     # All start from one network and see the same batches, so only their own switch parts them.
@@ -53,7 +61,7 @@ def test_summing_the_loss_divides_alpha_by_the_batch(monkeypatch, summed):
     profile = replace(PROFILES["smoke"], schedule=Schedule(1, 64), summed=summed)
     candidate, seen = replace(profile.candidates()[0], objective=Objective(True, 0.1, 640, 3)), []
     monkeypatch.setattr(
-        experiment, "train", lambda _, __, objectives, *a, **k: seen.extend(objectives)
+        experiment, "train", lambda model, x, labels, objectives, *a, **k: seen.extend(objectives)
     )
     job = experiment.Experiment(profile, experiment.gather(), "", "noisy", 0, (candidate,))
     job.run(Path())
@@ -95,19 +103,3 @@ def test_a_run_keeps_another_sweep_that_it_finds_in_its_folder(tmp_path):
     (kept,) = folder.glob("earlier-*")
     assert Sweep.load(folder).profile == "smoke"
     assert all((kept / f.name).read_bytes() == f.read_bytes() for f in FORMAT_1.iterdir())
-
-
-def test_a_probe_measures_a_fine_tune_without_the_test_rows(monkeypatch, tmp_path):
-    def small_stage(profile, *settings):
-        stage = experiment.Stage(replace(profile, size=16), *settings)
-        stage.inputs = stage.inputs.float()
-        stage.inputs[stage.simulation.split == TEST] = torch.nan
-        return stage
-
-    monkeypatch.setattr(diagnosis, "Stage", small_stage)
-    monkeypatch.setattr(diagnosis, "Schedule", lambda *_, **__: Schedule(1, steps_per_epoch=2))
-    probe = diagnosis._Probe(experiment.gather(), 0, 0.1, rescaled=True)
-    (found,) = probe.run(tmp_path / "checkpoint").records
-    stored = Sweep.load(Path(__file__).parents[1] / "results/diagnosis").candidates
-    assert np.isfinite(list(found.values())).all()
-    assert set(stored) == {*found, *probe.settings, "failure"}

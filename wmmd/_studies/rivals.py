@@ -19,16 +19,16 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
-from .._inputs.labels import Rows
 from .._search.learners import Learner, head_learners
 from .._search.methods import LOGIT_ADJUSTED, METHODS, REWEIGHTED, UNBALANCED, with_penalty
 from .._search.search import OutOfFold, cross_fit, select
 from .._search.targets import Classification
 from .._search.trees import TreeLearner, load_lightgbm
+from ..data.composites import Examples
 from ..method.weights import even_weights, logit_adjustment, seeded
 
 # %% ../../nbs/11_studies/01_rivals.ipynb #8040c021
-def _standardised(rows: Rows, x: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _standardised(rows: Examples, x: Tensor) -> tuple[np.ndarray, np.ndarray]:
     scaler = StandardScaler().fit(rows.x.numpy())
     return scaler.transform(rows.x.numpy()), scaler.transform(x.numpy())
 
@@ -38,16 +38,17 @@ def _tuned_logistic(seed: int) -> LogisticRegressionCV:
     return LogisticRegressionCV(Cs=[1e-3, 1e-2, 1e-1, 1], cv=folds, scoring="neg_log_loss")
 
 
-def _logistic(rows: Rows, x: Tensor, seed: int) -> np.ndarray:
+def _logistic(rows: Examples, x: Tensor, seed: int) -> np.ndarray:
     training, test = _standardised(rows, x)
-    return _tuned_logistic(seed).fit(training, rows.y.numpy()).predict_proba(test)
+    return _tuned_logistic(seed).fit(training, rows.labels.y.numpy()).predict_proba(test)
 
 # %% ../../nbs/11_studies/01_rivals.ipynb #c0da2d21
 _COLUMNS_A_TREE = 200  # of a wide input, for speed
 
 
-def _even(rows: Rows) -> np.ndarray:
-    return (even_weights(rows) / even_weights(rows).mean()).numpy()
+def _even(rows: Examples) -> np.ndarray:
+    weights = even_weights(rows.labels)
+    return (weights / weights.mean()).numpy()
 
 
 def _trees(seed: int, width: int) -> Any:
@@ -57,27 +58,29 @@ def _trees(seed: int, width: int) -> Any:
     )
 
 
-def _weighted_trees(rows: Rows, x: Tensor, seed: int) -> np.ndarray:
-    model = _trees(seed, x.shape[1]).fit(rows.x.numpy(), rows.y.numpy(), _even(rows))
+def _weighted_trees(rows: Examples, x: Tensor, seed: int) -> np.ndarray:
+    model = _trees(seed, x.shape[1]).fit(rows.x.numpy(), rows.labels.y.numpy(), _even(rows))
     return np.asarray(model.predict_proba(x.numpy()))
 
 # %% ../../nbs/11_studies/01_rivals.ipynb #ce50dd86
-def _leace(rows: Rows, x: Tensor, seed: int) -> np.ndarray:
+def _leace(rows: Examples, x: Tensor, seed: int) -> np.ndarray:
     from concept_erasure import LeaceEraser
 
     training, test = map(torch.from_numpy, _standardised(rows, x))
-    drawn = even_weights(rows).multinomial(2 * len(rows), True, generator=seeded(seed))
-    erase = LeaceEraser.fit(training[drawn], nn.functional.one_hot(rows.aux[drawn]).to(training))
-    model = _tuned_logistic(seed).fit(erase(training).numpy(), rows.y.numpy(), _even(rows))
+    drawn = even_weights(rows.labels).multinomial(2 * len(rows), True, generator=seeded(seed))
+    erase = LeaceEraser.fit(
+        training[drawn], nn.functional.one_hot(rows.labels.aux[drawn]).to(training)
+    )
+    model = _tuned_logistic(seed).fit(erase(training).numpy(), rows.labels.y.numpy(), _even(rows))
     return model.predict_proba(erase(test).numpy())
 
 # %% ../../nbs/11_studies/01_rivals.ipynb #bd182ace
-def _fairlearn(base: Callable[[int, int], Any], rows: Rows, x: Tensor, seed: int) -> np.ndarray:
+def _fairlearn(base: Callable[[int, int], Any], rows: Examples, x: Tensor, seed: int) -> np.ndarray:
     from fairlearn.reductions import EqualizedOdds, ExponentiatedGradient
 
     training, test = _standardised(rows, x)
     mixture = ExponentiatedGradient(base(seed, x.shape[1]), EqualizedOdds(), max_iter=20)
-    mixture.fit(training, rows.y.numpy(), sensitive_features=rows.aux.numpy())
+    mixture.fit(training, rows.labels.y.numpy(), sensitive_features=rows.labels.aux.numpy())
     probabilities = np.zeros((len(test), 2))
     for k, share in mixture.weights_[mixture.weights_ > 0].items():
         copy = mixture.predictors_[k]
@@ -88,18 +91,18 @@ def _fairlearn(base: Callable[[int, int], Any], rows: Rows, x: Tensor, seed: int
 _ADJUSTED_C = 0.01
 
 
-def _logit_adjusted(rows: Rows, x: Tensor, seed: int) -> np.ndarray:
+def _logit_adjusted(rows: Examples, x: Tensor, seed: int) -> np.ndarray:
     training, test = (torch.from_numpy(part).double() for part in _standardised(rows, x))
-    offsets = logit_adjustment(rows, torch.ones(len(rows)))
-    slopes = training.new_zeros(x.shape[1], rows.classes, requires_grad=True)
-    bias = training.new_zeros(rows.classes, requires_grad=True)
+    offsets = logit_adjustment(rows.labels, torch.ones(len(rows)))
+    slopes = training.new_zeros(x.shape[1], rows.labels.classes, requires_grad=True)
+    bias = training.new_zeros(rows.labels.classes, requires_grad=True)
     optimiser = torch.optim.LBFGS([slopes, bias], max_iter=300, line_search_fn="strong_wolfe")
     # Two classes share one slope in scikit-learn, and here have half of it each.
-    l2 = (2 if rows.classes == 2 else 1) / (2 * _ADJUSTED_C * len(rows))
+    l2 = (2 if rows.labels.classes == 2 else 1) / (2 * _ADJUSTED_C * len(rows))
 
     def evaluate() -> Tensor:
         optimiser.zero_grad()
-        loss = nn.functional.cross_entropy(training @ slopes + bias + offsets, rows.y)
+        loss = nn.functional.cross_entropy(training @ slopes + bias + offsets, rows.labels.y)
         loss = loss + l2 * slopes.square().sum()
         loss.backward()
         return loss
@@ -108,7 +111,7 @@ def _logit_adjusted(rows: Rows, x: Tensor, seed: int) -> np.ndarray:
     return (test @ slopes + bias).softmax(1).numpy(force=True)
 
 # %% ../../nbs/11_studies/01_rivals.ipynb #3b34b6f6
-_Rival = Callable[[Rows, Tensor, int], np.ndarray]
+_Rival = Callable[[Examples, Tensor, int], np.ndarray]
 GENERAL_RIVALS: dict[str, _Rival] = {"weighted trees": _weighted_trees, "LEACE": _leace}
 SITE_RIVALS: dict[str, _Rival] = {"logistic, adjusted": _logit_adjusted}
 TABLE_RIVALS: dict[str, _Rival] = {
@@ -124,7 +127,7 @@ _HIDDEN_L2S = (1e-5,)
 _BALANCINGS = UNBALANCED, REWEIGHTED, LOGIT_ADJUSTED
 
 
-def _every_combination(rows: Rows, with_trees: bool) -> list[Learner]:
+def _every_combination(rows: Examples, with_trees: bool) -> list[Learner]:
     learners: list[Learner] = [TreeLearner(_BALANCINGS)] if with_trees else []
     for heads in head_learners(rows.x, METHODS["auto"]):
         on = "representation" if heads.hidden else "logits"
@@ -150,11 +153,13 @@ def _name(trees: object, **parts: object) -> str:
     return f"{'trees' if trees else 'heads'}: {used or 'nothing'}"
 
 # %% ../../nbs/11_studies/01_rivals.ipynb #826947af
-def ablations(rows: Rows, x: Tensor, seed: int, with_trees: bool) -> Iterator[tuple[str, Tensor]]:
+def ablations(
+    rows: Examples, x: Tensor, seed: int, with_trees: bool
+) -> Iterator[tuple[str, Tensor]]:
     """The name of each variant, and its logits for `x`."""
     method = METHODS["auto"]
     learners = _every_combination(rows, with_trees)
-    target = Classification(range(rows.classes))
+    target = Classification(range(rows.labels.classes))
     predictions = cross_fit(learners, rows.x, rows.labels, target, method, seeded(seed))
     table = predictions.table.assign(
         trees=predictions.table["model"] == "trees", mmd=predictions.table["alpha"] > 0
@@ -163,7 +168,7 @@ def ablations(rows: Rows, x: Tensor, seed: int, with_trees: bool) -> Iterator[tu
         ["trees", "weighted", "offsets", "mmd"]
     ):
         for corrected in (False, True):
-            width = rows.classes + (rows.groups if corrected else 0)
+            width = rows.labels.classes + (rows.labels.groups if corrected else 0)
             found = select(_narrowed(predictions, own.index, width), seeded(seed))
             name = _name(trees, weights=weights, offsets=offsets, penalty=mmd, correction=corrected)
             yield name, found.readout(found.ensemble(x)[:, :width])

@@ -17,7 +17,7 @@ from wmmd._inputs.encoders import encoder_featuriser
 from wmmd._inputs.labels import Rows
 from wmmd._inputs.sentences import DEFAULT_ENCODER, TextEncoder, _always_mask, load_published
 from wmmd._plumbing.device import best_device, using_device
-from wmmd._plumbing.jobs import run_jobs, stored_result
+from wmmd._plumbing.storage import run_jobs, stored_result
 from wmmd._search.learners import _drop_inputs
 from wmmd._search.methods import METHODS
 from wmmd.data.composites import flip_and_turn

@@ -18,7 +18,7 @@ from torch import nn
 
 from wmmd._inputs.labels import Rows
 from wmmd._plumbing.device import using_device
-from wmmd._plumbing.jobs import run_jobs, stored_result
+from wmmd._plumbing.storage import run_jobs, stored_result
 from wmmd._search.methods import METHODS
 from wmmd.method import trainer
 from wmmd.method.models import Network
@@ -29,7 +29,7 @@ from wmmd.paper.protocol import PROFILES
 
 # Drivers are forked from a server that has imported torch, so that each starts at once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["wmmd._plumbing.jobs"])
+CONTEXT.set_forkserver_preload(["wmmd._plumbing.storage"])
 
 
 def drive(folder, workers=1, scheduler=None):

@@ -12,9 +12,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from wmmd._inputs.spellings import TRAIN
-from wmmd.data.generator import CLEAN_VARIANTS, Recipe, Simulation
-from wmmd.data.sources import Archive, digit_sources, fetch, find_birds, find_scenes
+from wmmd._inputs.values import TRAIN
+from wmmd.data.generator import (
+    CLEAN_VARIANTS,
+    Archive,
+    Recipe,
+    Simulation,
+    digit_sources,
+    fetch,
+    find_birds,
+    find_scenes,
+)
 
 DATA = Path(os.environ.get("WMMD_DATA", "data"))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from wmmd._plumbing.files import atomic_folder
+from wmmd._plumbing.storage import atomic_folder
 
 NAMES = "metrics.json", "model.json", "report.html"
 RELEASED = Path(__file__).with_name("encoder_models_format_1")

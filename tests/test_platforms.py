@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import wmmd
-from wmmd import files
+from wmmd._plumbing import storage
 from wmmd._search import trees
 from wmmd.datasets import patients
 
@@ -65,7 +65,7 @@ print(len(os.listdir("/proc/self/task")) - before)
 
 
 def publish(folder, run):
-    with files.atomic_folder(folder) as staging:
+    with storage.atomic_folder(folder) as staging:
         for name in "abc":
             (staging / name).write_text(run)
 
@@ -75,7 +75,7 @@ def contents(folder):
 
 
 def test_windows_gets_no_links(monkeypatch, tmp_path):
-    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(storage, "sys", SimpleNamespace(platform="win32"))
     for name in ("link", "symlink"):
         monkeypatch.setattr(os, name, lambda *_: pytest.fail("a link was made"))
     publish(tmp_path, "old")
@@ -89,7 +89,7 @@ def test_a_file_that_windows_holds_open_leaves_the_old_run(monkeypatch, tmp_path
             raise PermissionError(13, "being used by another process", str(source))
         replace(source, target)
 
-    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(storage, "sys", SimpleNamespace(platform="win32"))
     publish(tmp_path, "old")
     replace = os.replace
     monkeypatch.setattr(os, "replace", refusing)

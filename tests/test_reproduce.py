@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
-from wmmd._inputs.spellings import TRAIN
+from wmmd._inputs.values import TRAIN
 from wmmd.method.objective import Objective
 from wmmd.method.trainer import Schedule
 from wmmd.paper import experiment

@@ -8,7 +8,7 @@ import torch
 
 import wmmd
 from wmmd._estimators.base import read_model, write_model
-from wmmd._plumbing.files import DamagedFile
+from wmmd._plumbing.storage import DamagedFile
 from wmmd._search.trees import checked_trees
 
 

@@ -39,14 +39,18 @@ def test_a_truly_complex_number_is_refused():
 
 def test_new_percentages_take_the_scale_of_training():
     plain, signed = pd.Series(["5.5", "6.5", "8"]), pd.Series(["5.5%", "6.5%", "8%"])
-    assert Column.learn("HbA1c", plain).read(signed).values.tolist() == [5.5, 6.5, 8]
-    assert Column.learn("HbA1c", signed).read(signed).values.tolist() == [0.055, 0.065, 0.08]
+    assert Column.of("HbA1c", Entries.of(plain)).read(signed).values.tolist() == [5.5, 6.5, 8]
+    assert Column.of("HbA1c", Entries.of(signed)).read(signed).values.tolist() == [
+        0.055,
+        0.065,
+        0.08,
+    ]
 
 
 def test_a_dash_is_a_group(read, patients):
     table = patients.assign(site=np.resize(["+", "-", "+/-", "?"], 1000))
     (data,) = read(table)[0].each
-    assert sorted(data.groups) == ["+", "+/-", "-"] and (data.labels.aux < 0).sum() == 250
+    assert sorted(data.group_names) == ["+", "+/-", "-"] and (data.aux < 0).sum() == 250
 
 
 @pytest.fixture(scope="module")

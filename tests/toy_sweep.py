@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from wmmd._plumbing.device import best_device
-from wmmd._plumbing.jobs import Result, identity, run_jobs, stored_result
+from wmmd._plumbing.storage import Result, identity, run_jobs, stored_result
 
 COUNT = 12
 

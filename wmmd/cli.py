@@ -223,7 +223,7 @@ def _add_shared(parser: _Parser, *flags: str, **changes: Any) -> None:
 # %% ../nbs/09_commands/09_cli.ipynb #9990d3c6
 def _demo(args: argparse.Namespace) -> None:
     from wmmd._commands.demo import AGREEMENT, demo
-    from wmmd._plumbing.files import atomic
+    from wmmd._plumbing.storage import atomic
 
     with _claim(args, "shift.png") as out:
         plot = out / "shift.png"
@@ -420,7 +420,7 @@ def _audit(args: argparse.Namespace) -> None:
     with _claim(args, *results) as out:
         from wmmd._audit.report import write_report
         from wmmd._commands.scores import audit_table
-        from wmmd._plumbing.jobs import exclusive
+        from wmmd._plumbing.storage import exclusive
 
         report = audit_table(_request(args), args.score, args.threshold, args.tolerance)
         report = replace(report, settings={"seed": str(args.seed), "command": args.command_line})
@@ -540,7 +540,7 @@ def _material(args: argparse.Namespace, needed: bool) -> Any:
 
     birds, scenes = args.birds, args.scenes
     if args.download:
-        from wmmd.data.sources import download_birds, download_scenes
+        from wmmd.data.generator import download_birds, download_scenes
 
         birds = birds or download_birds(args.download, args.progress)
         scenes = scenes or download_scenes(args.download, args.progress)

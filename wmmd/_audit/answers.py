@@ -26,7 +26,7 @@ from wmmd._audit.verdict import (
     headline_cell,
     short_cells,
 )
-from .._inputs.spellings import list_names
+from .._inputs.values import list_names
 from .._search.correction import OperatingPoint
 from ..method.metrics import SHIFTS
 from ..method.weights import even_weights

@@ -30,7 +30,7 @@ from .._inputs.groups import natural_key
 from .._inputs.label_reader import LabelOptions, require_positive, with_positive
 from .._inputs.labels import Labels, Roles
 from .._inputs.roles import read_roles
-from .._inputs.spellings import Lookup, Question, Reading, canonical, fold, list_names
+from .._inputs.values import Lookup, Question, Reading, canonical, fold, list_names
 from .._search.additive import indicators, with_aux_mode
 from .._search.contrasts import Contrasts
 from .._search.worst_shift import usual_sides

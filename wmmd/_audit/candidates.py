@@ -28,8 +28,8 @@ from .._inputs.frames import as_numpy
 from .._inputs.groups import is_quantity
 from .._inputs.images import common_scale, header_table, is_dicom, value_ranges
 from .._inputs.labels import MAX_LEVELS
-from .._inputs.spellings import MISSING_WORDS, Reading, canonical, list_names, name_says
-from .._plumbing.jobs import hide_bar
+from .._inputs.values import MISSING_WORDS, Reading, canonical, list_names, name_says
+from .._plumbing.storage import hide_bar
 from .._search.additive import indicators
 
 # %% ../../nbs/08_audit/06_candidates.ipynb #6637010c

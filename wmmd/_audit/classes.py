@@ -23,8 +23,8 @@ from .effects import Interval, Kind, accuracy_intervals
 from .verdict import TOLERANCE, assess_cells, headline_cell, summarise_findings
 from .._inputs.groups import quantile_bins
 from .._inputs.labels import MAX_CELLS, Labels, Roles, encode
-from .._inputs.spellings import list_names
-from .._plumbing.files import atomic
+from .._inputs.values import list_names
+from .._plumbing.storage import atomic
 from .._search.missing_aux import is_fair_sample
 from .._search.worst_shift import MIN_WORST_UNITS, pooled_shift_curve, usual_sides, worst_cell
 from ..method.invariance import InvarianceResult

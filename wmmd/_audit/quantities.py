@@ -30,7 +30,7 @@ from wmmd._audit.verdict import (
     short_cells,
 )
 from .._inputs.labels import Labels, Roles
-from .._inputs.spellings import list_names
+from .._inputs.values import list_names
 from .._search.additive import indicators
 from .._search.contrasts import Contrasts, bands, overlap_notes
 from ..method.invariance import MIN_UNITS, Clusters

@@ -35,7 +35,7 @@ from wmmd._audit.page import (
 )
 from .quantities import QuantityAudit
 from .._inputs.labels import Labels
-from .._plumbing.files import atomic, atomic_folder, write_json
+from .._plumbing.storage import atomic, atomic_folder, write_json
 from .._search.correction import OperatingPoint
 from ..method.metrics import auroc
 from ..method.weights import seeded

@@ -28,9 +28,8 @@ from .._inputs.frames import as_numpy, as_pandas, check_indexes
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels
 from .._inputs.roles import read_roles
-from .._inputs.spellings import Reading, list_names
-from .._inputs.values import date_order
-from .._plumbing.files import atomic
+from .._inputs.values import Reading, date_order, list_names
+from .._plumbing.storage import atomic
 from .._search.additive import indicators
 from ..method.weights import seeded
 

@@ -28,7 +28,7 @@ from wmmd._audit.effects import (
     variance_share,
 )
 from .._inputs.labels import Labels, Roles
-from .._inputs.spellings import list_names
+from .._inputs.values import list_names
 from wmmd.method.invariance import (
     LINEAR_VIEW,
     InvarianceResult,

@@ -47,15 +47,14 @@ from wmmd._estimators.classifier import (
     InvariantClassifier,
 )
 from .._estimators.regressor import InvariantRegressor, regression_method
+from .._inputs.columns import report_mismatches
 from .._inputs.encoders import EncoderFeaturiser, ImageFeaturiser, encoder_featuriser
 from .._inputs.frames import take_rows
 from .._inputs.label_reader import require_positive
 from .._inputs.labels import Labels
-from .._inputs.mismatches import report_mismatches
 from .._inputs.sentences import DEFAULT_ENCODER
-from .._inputs.spellings import TEST, TRAIN, VALIDATION, list_names
-from .._plumbing.files import atomic_folder
-from .._plumbing.jobs import discard_jobs, exclusive
+from .._inputs.values import TEST, TRAIN, VALIDATION, list_names
+from .._plumbing.storage import atomic_folder, discard_jobs, exclusive
 
 # %% ../../nbs/09_commands/04_fit.ipynb #547cac16
 def request_encoder(data: LabelledTable) -> EncoderFeaturiser | None:

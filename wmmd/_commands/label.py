@@ -25,10 +25,9 @@ from .._inputs.frames import as_numpy, as_pandas, row_count
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels
 from .._inputs.sheet import ANSWER, read_sheet, sheet_rows, telling_columns
-from .._inputs.spellings import Reading
 from .._inputs.tables import column_places, write_table
-from .._plumbing.files import atomic_folder
-from .._plumbing.jobs import exclusive
+from .._inputs.values import Reading
+from .._plumbing.storage import atomic_folder, exclusive
 from .._search.missing_aux import choose_rows
 from ..method.weights import seeded
 

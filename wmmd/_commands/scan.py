@@ -38,9 +38,9 @@ from wmmd._estimators.classifier import (
     InvariantClassifier,
 )
 from .._estimators.regressor import InvariantRegressor
-from .._inputs.spellings import fold, list_names
 from .._inputs.tables import columns_named
-from .._plumbing.files import atomic_folder, write_json
+from .._inputs.values import fold, list_names
+from .._plumbing.storage import atomic_folder, write_json
 
 if TYPE_CHECKING:
     pass

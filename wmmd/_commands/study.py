@@ -48,7 +48,7 @@ from .._inputs.encoders import EncoderFeaturiser, encoder_featuriser
 from .._inputs.frames import as_numpy, as_pandas, row_count, take_rows
 from .._inputs.label_reader import LabelOptions, says_yes, settled_positive
 from .._inputs.labels import Labels, prepare_labels, prepare_quantity
-from .._inputs.spellings import TEST, TRAIN, VALIDATION, Reading, list_names
+from .._inputs.values import TEST, TRAIN, VALIDATION, Reading, list_names
 from .._plumbing.device import using_device
 from .._search.additive import additive, with_aux_mode
 from .._search.contrasts import bands

@@ -21,6 +21,7 @@ import torch
 from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
+from .._inputs.columns import Mismatch, bulleted
 from wmmd._inputs.frames import (
     as_numpy,
     as_pandas,
@@ -32,10 +33,9 @@ from wmmd._inputs.frames import (
 )
 from .._inputs.label_reader import LabelOptions, as_columns
 from .._inputs.labels import Labels
-from .._inputs.mismatches import Mismatch, bulleted
 from .._inputs.roles import on_one_side, read_roles
-from .._inputs.spellings import Lookup, Reading, one_spelling
 from .._inputs.tables import folder_table
+from .._inputs.values import Lookup, Reading, one_spelling
 from .._search.additive import with_aux_mode
 from .._search.contrasts import overlap_notes
 from .._search.correction import OperatingPoint

@@ -25,6 +25,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from .arguments import GivenInputs, check_validation_rows
+from .._inputs.columns import Mismatch, report_mismatches
 from .._inputs.encoders import encoder_featuriser, restore_featuriser
 from wmmd._inputs.featurisers import (
     ArrayFeaturiser,
@@ -35,9 +36,8 @@ from wmmd._inputs.featurisers import (
 )
 from .._inputs.frames import as_pandas, concatenate_rows, frame_library, row_count
 from .._inputs.labels import Labels
-from .._inputs.mismatches import Mismatch, report_mismatches
 from .._plumbing.device import using_device
-from wmmd._plumbing.files import (
+from wmmd._plumbing.storage import (
     DamagedFile,
     check_version,
     digest,

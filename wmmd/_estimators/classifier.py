@@ -55,9 +55,9 @@ from .._inputs.featurisers import State
 from .._inputs.frames import as_numpy, check_indexes, concatenate_rows
 from .._inputs.label_reader import LabelOptions, require_positive, with_positive
 from .._inputs.labels import Labels
-from .._inputs.spellings import Reading
+from .._inputs.values import Reading
 from .._plumbing.device import using_device
-from .._plumbing.files import DamagedFile
+from .._plumbing.storage import DamagedFile
 from .._search.any_estimator import EstimatorLearner
 from .._search.correction import OperatingPoint, Readout, point_threshold
 from .._search.learners import Learner

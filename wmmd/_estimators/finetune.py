@@ -22,8 +22,7 @@ from torch import Tensor, nn
 from .._inputs.labels import Labels
 from .._inputs.sentences import TextEncoder
 from .._plumbing.device import best_device
-from .._plumbing.files import digest
-from .._plumbing.jobs import Result, identity, run_jobs, stored_result
+from .._plumbing.storage import Result, digest, identity, run_jobs, stored_result
 from .._search.learners import mean_scorer
 from wmmd._search.methods import (
     LOGIT_ADJUSTED,

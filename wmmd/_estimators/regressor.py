@@ -27,7 +27,7 @@ from wmmd._estimators.base import (
 from .._inputs.frames import as_numpy, check_indexes
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels
-from .._inputs.spellings import Reading
+from .._inputs.values import Reading
 from .._plumbing.device import using_device
 from .._search.learners import Learner
 from .._search.methods import Method

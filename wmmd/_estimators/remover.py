@@ -26,8 +26,8 @@ from wmmd._estimators.arguments import (
 from .._inputs.frames import as_numpy, as_pandas, frame_library, in_library
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels
-from .._inputs.spellings import Reading
-from .._plumbing.files import check_version
+from .._inputs.values import Reading
+from .._plumbing.storage import check_version
 from .._search.additive import indicators, with_aux_mode
 from .._search.contrasts import Contrasts, Eraser, fit_eraser
 from .._search.regression import Regression

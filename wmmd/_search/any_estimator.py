@@ -25,7 +25,7 @@ from torch import Tensor
 
 from .._inputs.frames import as_numpy, take_rows
 from .._inputs.labels import Labels
-from .._inputs.spellings import Lookup
+from .._inputs.values import Lookup
 from .methods import UNBALANCED, TrainingSet
 from ..method.models import Outputs
 from ..method.objective import LogitAdjusted, Objective

@@ -19,8 +19,7 @@ from tqdm import tqdm
 
 from .._inputs.frames import take_rows
 from .._inputs.labels import Labels
-from .._plumbing.files import DamagedFile
-from .._plumbing.jobs import hide_bar
+from .._plumbing.storage import DamagedFile, hide_bar
 from .any_estimator import EstimatorLearner
 from .correction import Readout
 from .learners import BuiltInLearner, Ensemble, HeadLearner, Learner, numbered_states

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._plumbing.files import DamagedFile
+from .._plumbing.storage import DamagedFile
 from .learners import WIDE, Learner
 from .methods import Method, TrainingSet
 from ..method.models import Outputs

@@ -27,7 +27,7 @@ import pandas as pd
 import torch
 
 from .._plumbing.device import best_device
-from .._plumbing.files import atomic, write_json
+from .._plumbing.storage import atomic, write_json
 from ..kernel.bench import SHAPES, hard_cases, in_turns, memory_at, plot_race, race
 from ..kernel.mmd import mmd2
 

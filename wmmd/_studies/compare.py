@@ -22,8 +22,16 @@ from torch import Tensor
 
 from .._estimators.classifier import InvariantClassifier
 from .._inputs.labels import Labels
-from .._plumbing.files import atomic, digest, write_json
-from .._plumbing.jobs import Result, identity, one_thread, run_jobs, stored_result
+from wmmd._plumbing.storage import (
+    Result,
+    atomic,
+    digest,
+    identity,
+    one_thread,
+    run_jobs,
+    stored_result,
+    write_json,
+)
 from .rivals import GENERAL_RIVALS, SITE_RIVALS, TABLE_RIVALS, ablations
 from wmmd._studies.tasks import (
     BUDGET_TASKS,

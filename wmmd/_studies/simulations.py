@@ -28,7 +28,7 @@ from .._audit.verdict import TOLERANCE, Findings, assess_cells
 from .._commands.study import Plan
 from .._estimators.classifier import InvariantClassifier
 from .._inputs.labels import Labels
-from .._inputs.spellings import TEST
+from .._inputs.values import TEST
 from ..method.invariance import overall_test
 from ..method.selection import LEVEL
 from ..method.weights import seeded

@@ -32,13 +32,12 @@ from .._inputs.encoders import ImageFeaturiser, TextFeaturiser
 from .._inputs.featurisers import TableFeaturiser
 from .._inputs.labels import Labels, prepare_labels
 from .._inputs.sentences import DEFAULT_ENCODER
-from .._inputs.spellings import TEST, TRAIN, VALIDATION
+from .._inputs.values import TEST, TRAIN, VALIDATION
 from .._search.learners import WIDE
 from .._search.missing_aux import choose_rows
 from .._search.trees import load_lightgbm
 from ..data.composites import Examples
-from ..data.generator import Recipe, Simulation
-from ..data.sources import digit_sources
+from ..data.generator import Recipe, Simulation, digit_sources
 from ..method.weights import seeded, stratified_folds
 from ..paper.experiment import Material, Stage, gather
 from ..paper.protocol import PROFILES

@@ -22,7 +22,7 @@ from .._inputs.frames import check_indexes
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels
 from .._inputs.roles import read_roles
-from .._inputs.spellings import Reading
+from .._inputs.values import Reading
 from ..kernel.mmd import median_distance
 from .selection import LEVEL
 from .weights import seeded

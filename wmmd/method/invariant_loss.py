@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from .._inputs.frames import as_pandas, check_indexes
 from .._inputs.label_reader import as_columns
 from .._inputs.labels import Labels, encode, prepare_labels
-from .._inputs.spellings import merge_spellings
+from .._inputs.values import merge_spellings
 from .._plumbing.device import send_to
 from ..kernel.mmd import require
 from ..kernel.op import gather_rows, in_process_group, is_transformed

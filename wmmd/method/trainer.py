@@ -21,8 +21,7 @@ from tqdm import tqdm
 
 from .._inputs.labels import MAX_CELLS, Labels
 from .._plumbing.device import send_to
-from .._plumbing.files import DamagedFile, read_tensors, write_tensors
-from .._plumbing.jobs import hide_bar
+from .._plumbing.storage import DamagedFile, hide_bar, read_tensors, write_tensors
 from .models import Heads, Model, Network
 from .objective import Criterion, LogitAdjusted, Objective
 from .weights import cell_weights

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._inputs.frames import check_indexes
 from .._inputs.labels import Labels, prepare_labels
-from .._inputs.spellings import merge_spellings
+from .._inputs.values import merge_spellings
 
 # %% ../../nbs/04_method/01_weights.ipynb #6de48b4f
 def cell_weights(labels: Labels) -> Tensor:

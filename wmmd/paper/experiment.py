@@ -26,17 +26,29 @@ from torch import Tensor, nn
 from .._estimators.finetune import SCHEDULE
 from .._inputs.backbones import Backbone, load_backbone
 from .._inputs.labels import Labels
-from .._inputs.spellings import TEST, TRAIN, VALIDATION
+from .._inputs.values import TEST, TRAIN, VALIDATION
 from .._plumbing.device import best_device, send_to, using_device
-from .._plumbing.files import DamagedFile, atomic, read_json, write_json
-from .._plumbing.jobs import Result, identity, one_thread, run_jobs, stored_result, unfinished
+from wmmd._plumbing.storage import (
+    DamagedFile,
+    Result,
+    atomic,
+    identity,
+    one_thread,
+    read_json,
+    run_jobs,
+    stored_result,
+    unfinished,
+    write_json,
+)
 from .._search.methods import method_named
 from .._search.search import score_candidates
 from .._search.targets import Classification
 from ..data.composites import TEST_SHIFTS, Examples, flip_and_turn
-from ..data.generator import CLEAN_VARIANTS, Recipe, Simulation
-from wmmd.data.sources import (
+from wmmd.data.generator import (
     CLEAN_PER_KIND,
+    CLEAN_VARIANTS,
+    Recipe,
+    Simulation,
     Source,
     digit_sources,
     find_birds,

@@ -15,14 +15,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from wmmd.kernel.pairs import (
-    CLIP,
-    CLUSTER_RATIO,
-    CLUSTER_SIZE,
-    DUPLICATE_RATIO,
-    MIN_RHO,
-    SAFE_SIZE,
-)
+from .pairs import CLIP, CLUSTER_RATIO, CLUSTER_SIZE, DUPLICATE_RATIO, MIN_RHO, SAFE_SIZE
 from wmmd.kernel.simd import (
     CACHE_LINE,
     bits,

@@ -19,7 +19,7 @@ from torch import nn
 from wmmd._estimators.finetune import EncoderLearner, JobFolder
 from wmmd._inputs.labels import Labels
 from wmmd._plumbing.device import using_device
-from wmmd._plumbing.jobs import run_jobs, stored_result
+from wmmd._plumbing.storage import run_jobs, stored_result
 from wmmd._search.methods import METHODS
 from wmmd._search.search import cross_fit, select
 from wmmd._search.targets import Classification
@@ -32,7 +32,7 @@ from wmmd.paper.protocol import PROFILES
 
 # Drivers are forked from a server that has imported torch, so that each starts at once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["wmmd._plumbing.jobs"])
+CONTEXT.set_forkserver_preload(["wmmd._plumbing.storage"])
 
 
 def drive(folder, workers=1, scheduler=None):

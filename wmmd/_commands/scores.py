@@ -23,9 +23,8 @@ from wmmd._commands.table import (
 )
 from .._estimators.classifier import load
 from .._estimators.regressor import InvariantRegressor
-from .._inputs.spellings import fold
 from .._inputs.tables import columns_named
-from .._inputs.values import numbers
+from .._inputs.values import fold, numbers
 
 if TYPE_CHECKING:
     from wmmd._audit.report import Report

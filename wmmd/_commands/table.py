@@ -26,7 +26,6 @@ from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels, encode
 from .._inputs.roles import on_one_side, read_roles, with_copies
 from .._inputs.sheet import with_answers
-from .._inputs.spellings import TEST, TRAIN, VALIDATION, Reading, fold, list_names, splits, tidy
 from wmmd._inputs.tables import (
     column_places,
     columns_named,
@@ -34,7 +33,19 @@ from wmmd._inputs.tables import (
     paths,
     read_table_or_folder,
 )
-from .._inputs.values import NEARLY_ALL, date_order, decimal_mark
+from wmmd._inputs.values import (
+    NEARLY_ALL,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Reading,
+    date_order,
+    decimal_mark,
+    fold,
+    list_names,
+    splits,
+    tidy,
+)
 from .._search.regression import strata_of
 from ..method.weights import seeded, stratified_folds
 

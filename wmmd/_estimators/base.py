@@ -40,6 +40,7 @@ from wmmd._estimators.migrations import (
     upgrade_model,
     upgrade_pickle,
 )
+from .._inputs.columns import Mismatch, report_mismatches
 from .._inputs.encoders import encoder_featuriser, restore_featuriser
 from wmmd._inputs.featurisers import (
     ArrayFeaturiser,
@@ -57,9 +58,8 @@ from wmmd._inputs.frames import (
     take_rows,
 )
 from .._inputs.labels import Labels
-from .._inputs.mismatches import Mismatch, report_mismatches
 from .._plumbing.device import using_device
-from wmmd._plumbing.files import (
+from wmmd._plumbing.storage import (
     DamagedFile,
     digest,
     read_json,

@@ -29,12 +29,12 @@ from wmmd._inputs.backbones import (
     hub_model,
     timm_preparation,
 )
-from .._inputs.columns import Column
+from .._inputs.columns import MAX_ONE_HOT, Column
 from .._inputs.encoders import ImageFeaturiser, TensorFeaturiser, TextFeaturiser
 from .._inputs.featurisers import ArrayFeaturiser, Passthrough, State, TableFeaturiser
 from .._inputs.sentences import TextEncoder, are_cut, text_fingerprint
 from .._plumbing.device import best_device
-from .._plumbing.files import check_version
+from .._plumbing.storage import check_version
 from .._search.any_estimator import EstimatorEnsemble, Recoded
 from .._search.correction import Readout
 from .._search.trees import TreeEnsemble
@@ -155,10 +155,19 @@ MODEL_VERSION = 6
 def _with_recipe(source: dict[str, Any]) -> dict[str, Any]:
     source = dict(source)
     if source["kind"] == "image":
-        source.setdefault("scale", "format 1")
+        if source.get("scale", "format 1") == "format 1":
+            source["scale"] = "each"
         return source | {"recipe": "pooled" if source.get("legacy", True) else None}
     is_mean = source["kind"] == "text" and source.get("pooling", "mean") == "mean"
     return source | {"recipe": "mean" if is_mean else None}
+
+
+def _with_shares(column: dict[str, Any]) -> dict[str, Any]:
+    if column.get("kind"):
+        return column
+    if (known := column["categories"]) is None:
+        return column | {"gaps": float(column["has_gaps"])}
+    return column | {"gaps": float("" in known), "new": float(len(known) == MAX_ONE_HOT)}
 
 
 def upgrade_model(state: State, version: int) -> State:
@@ -170,6 +179,8 @@ def upgrade_model(state: State, version: int) -> State:
     if about["source"]:
         source = _with_recipe(about["source"])
         about["source"] = {key: source[key] for key in source.keys() - {"legacy", "pooling"}}
+    if about.get("columns"):
+        about["columns"] = list(map(_with_shares, about["columns"]))
     about["candidates"] = [
         {"dominated" if key == "outdone" else key: value for key, value in record.items()}
         for record in about["candidates"]

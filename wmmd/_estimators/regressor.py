@@ -16,7 +16,7 @@ from .arguments import NO_AUX, Arguments, Problem, quantity_problem, read_argume
 from .base import InvariantEstimator, Prediction, check_shared_parameters
 from .._inputs.frames import as_numpy, check_indexes
 from .._inputs.label_reader import LabelOptions
-from .._inputs.spellings import Reading
+from .._inputs.values import Reading
 from .._plumbing.device import using_device
 from .._search.learners import Learner
 from .._search.methods import Method

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_ONE_HOT', 'MAX_REMEMBERED', 'MIN_ROWS', 'MIN_IDS', 'FALSE_ALARMS', 'Entries', 'ParsedTable', 'usual_range',
            'Column', 'with_cap', 'column_features', 'label_copies', 'has_few_rows_each', 'is_identifier',
-           'reading_notes', 'column_cautions', 'exceeds_training', 'Mismatch', 'describe_rows', 'upgrade_column',
-           'is_in_range', 'column_mismatches', 'bulleted', 'report_mismatches', 'likely_mark']
+           'reading_notes', 'column_cautions', 'exceeds_training', 'Mismatch', 'describe_rows', 'is_in_range',
+           'column_mismatches', 'bulleted', 'report_mismatches', 'likely_mark']
 
 # %% ../../nbs/06_inputs/09_columns.ipynb #78d30a56
 import calendar
@@ -15,7 +15,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -567,15 +567,6 @@ def _in_numbers(check: _Check, cells: Entries) -> list[Mismatch]:
         found.append(Mismatch(message, excess, is_fatal=excess > _MAJORITY * (1 - usual)))
     return found + (check.missing(missing, usual) if len(words) < missing.sum() else [])
 
-# %% ../../nbs/06_inputs/09_columns.ipynb #6f924e9e
-def upgrade_column(column: Column) -> Column:
-    """A column of format 1, which has no `kind`, with the shares that it lacks. Others are as they were."""
-    if column.kind is not None:
-        return column
-    if (known := column.categories) is None:
-        return replace(column, gaps=float(column.has_gaps))
-    return replace(column, gaps=float("" in known), new=float(len(known) == MAX_ONE_HOT))
-
 # %% ../../nbs/06_inputs/09_columns.ipynb #6e0f0ebc
 def is_in_range(column: Column, least: float, most: float) -> bool:
     """Whether numbers with these ends need no closer look. An end of NaN means a missing value."""
@@ -602,7 +593,7 @@ def column_mismatches(
     for column, read in zip(columns, cells, strict=True):
         if _was_constant(column) or is_in_range(column, read.values.min(), read.values.max()):
             continue
-        check = _Check(upgrade_column(column), index, FALSE_ALARMS / (2 * width), by_chance)
+        check = _Check(column, index, FALSE_ALARMS / (2 * width), by_chance)
         if found := (_in_numbers if column.categories is None else _in_categories)(check, read):
             message = f"column {column.name!r}: {'; '.join(one.message for one in found)}"
             excess = sum(one.excess for one in found)

@@ -214,10 +214,10 @@ def dicom_picture(data: bytes, max_pixels: int) -> Image.Image:
 
 # %% ../../nbs/06_inputs/04_images.ipynb #44ed341c
 MAX_PIXELS = 80_000_000  # just under where Pillow starts to warn
-ImageScale = Scale | Literal["format 1"] | None
+ImageScale = Scale | Literal["each"] | None
 
 
-def _as_format_1(image: Image.Image) -> Image.Image:
+def _on_its_own(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     return _HighDepth.of(image).on(None) if image.mode.startswith(("I", "F")) else image
 
@@ -227,7 +227,7 @@ def to_rgb(
 ) -> Image.Image:
     _check_pixels(image)
     if isinstance(scale, str):
-        image = _as_format_1(image)
+        image = _on_its_own(image)
     elif _is_high_depth(image):
         image = _HighDepth.of(image, data).on(scale)
     else:

@@ -325,6 +325,8 @@ class MMDLoss(nn.Module):
     Every rank must then call it at each step, with `groups` and `strata` as tensors of numbers.
     """
 
+    __module__ = "wmmd"  # the name that pickles hold
+
     def __init__(
         self,
         sigma: Sigma = "median",

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import wmmd
-from wmmd import files
+from wmmd._plumbing import storage
 from wmmd._search import trees
 from wmmd.datasets import patients
 
@@ -42,16 +42,18 @@ def test_on_a_mac_trees_start_no_thread():
 import os, sys, types, torch
 from wmmd._search import methods, trees
 from wmmd.datasets import patients
-from wmmd.method.weights import Rows, seeded
+from wmmd._inputs.labels import Labels
+from wmmd.method.weights import seeded
 torch.set_num_threads(1)
 torch.get_num_threads = lambda: 4
 trees.sys = types.SimpleNamespace(platform=sys.argv[1])
-rows, method = Rows(*patients(300)), methods.METHODS["auto"]
+x, y, aux = patients(300)
+method = methods.METHODS["auto"]
 trees.load_lightgbm()
 before = len(os.listdir("/proc/self/task"))
-training = methods.whole_training_set(method, rows, seeded(0))
+training = methods.whole_training_set(method, x, Labels(y, aux), seeded(0))
 model = trees.TreeLearner(method.balancings()).fit(training, seeded(0))
-trees.TreeEnsemble.from_tensors(model.state())(rows.x)
+trees.TreeEnsemble.from_tensors(model.state())(x)
 print(len(os.listdir("/proc/self/task")) - before)
 """
     options = {"env": os.environ | {"OMP_WAIT_POLICY": "passive"}, "text": True}
@@ -63,7 +65,7 @@ print(len(os.listdir("/proc/self/task")) - before)
 
 
 def publish(folder, run):
-    with files.atomic_folder(folder) as staging:
+    with storage.atomic_folder(folder) as staging:
         for name in "abc":
             (staging / name).write_text(run)
 
@@ -73,7 +75,7 @@ def contents(folder):
 
 
 def test_windows_gets_no_links(monkeypatch, tmp_path):
-    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(storage, "sys", SimpleNamespace(platform="win32"))
     for name in ("link", "symlink"):
         monkeypatch.setattr(os, name, lambda *_: pytest.fail("a link was made"))
     publish(tmp_path, "old")
@@ -87,7 +89,7 @@ def test_a_file_that_windows_holds_open_leaves_the_old_run(monkeypatch, tmp_path
             raise PermissionError(13, "being used by another process", str(source))
         replace(source, target)
 
-    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(storage, "sys", SimpleNamespace(platform="win32"))
     publish(tmp_path, "old")
     replace = os.replace
     monkeypatch.setattr(os, "replace", refusing)

@@ -25,7 +25,7 @@ from wmmd._audit.verdict import (
     has_many_small_groups,
     short_cells,
 )
-from .._inputs.spellings import list_names
+from .._inputs.values import list_names
 from .._search.contrasts import Interval
 from .._search.correction import OperatingPoint
 from ..method.metrics import SHIFTS

@@ -31,7 +31,7 @@ from .._inputs.groups import natural_key
 from .._inputs.label_reader import LabelOptions, require_positive, with_positive
 from .._inputs.labels import Labels
 from .._inputs.roles import read_roles
-from .._inputs.spellings import Lookup, Question, Reading, canonical, fold, list_names
+from .._inputs.values import Lookup, Question, Reading, canonical, fold, list_names
 from .._search.additive import with_aux_mode
 
 # %% ../../nbs/08_audit/06_any_scores.ipynb #8c661ead

@@ -29,7 +29,7 @@ from wmmd._audit.verdict import (
     summarise_findings,
 )
 from .._inputs.labels import Labels
-from .._inputs.spellings import list_names
+from .._inputs.values import list_names
 from .._search.contrasts import Interval, cell_contrasts, variance_share
 from .._search.missing_aux import is_fair_sample
 from wmmd._search.worst_shift import (

@@ -33,7 +33,7 @@ from .answers import Circumstances, answers, by_part
 from .classes import ClassAssessment
 from .suspects import Suspects
 from .verdict import Assessment, has_many_small_groups, short_cells
-from .._plumbing.files import atomic
+from .._plumbing.storage import atomic
 from ..method.metrics import COLOURS, plot_shifts
 
 # %% ../../nbs/08_audit/11_page.ipynb #f1ab0a77

@@ -22,7 +22,7 @@ from .quantities import audit_quantity
 from .verdict import SHIFT_TOLERANCE, Assessment
 from .._inputs.groups import quantile_bins
 from .._inputs.labels import MAX_CELLS, Labels, Roles, encode
-from .._inputs.spellings import list_names
+from .._inputs.values import list_names
 from .._search.additive import indicators
 from .._search.contrasts import Contrasts
 

@@ -37,7 +37,7 @@ from wmmd._audit.page import (
     write_page,
 )
 from .._inputs.labels import Labels
-from .._plumbing.files import atomic_folder, write_json
+from .._plumbing.storage import atomic_folder, write_json
 from .._search.contrasts import Contrasts, Interval, cell_contrasts
 from .._search.correction import OperatingPoint
 from ..method.metrics import auroc

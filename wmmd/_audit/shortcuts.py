@@ -23,8 +23,7 @@ from .._inputs.frames import as_pandas, check_indexes
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels
 from .._inputs.roles import read_roles
-from .._inputs.spellings import Reading
-from .._inputs.values import date_order
+from .._inputs.values import Reading, date_order
 from ..method.weights import seeded
 
 # %% ../../nbs/08_audit/09_shortcuts.ipynb #137bbf3d

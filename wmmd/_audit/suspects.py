@@ -22,7 +22,7 @@ from .classes import are_logits
 from .effects import normal_scores
 from .quantities import standardised_scores
 from .._inputs.labels import Labels
-from .._inputs.spellings import list_names
+from .._inputs.values import list_names
 from .._search.additive import indicators
 from .._search.contrasts import Interval, share_interval
 

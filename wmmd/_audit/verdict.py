@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .effects import Kind, Shifts, cell_shifts, error_gaps, leak_kind, normal_scores
 from .._inputs.labels import Labels, Roles
-from .._inputs.spellings import list_names
+from .._inputs.values import list_names
 from .._search.contrasts import Interval
 from wmmd.method.invariance import (
     LINEAR_VIEW,

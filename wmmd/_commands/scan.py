@@ -38,9 +38,9 @@ from wmmd._commands.table import (
 from .._estimators.classifier import InvariantClassifier
 from .._estimators.regressor import InvariantRegressor
 from .._inputs.labels import Labels
-from .._inputs.spellings import fold, list_names
 from .._inputs.tables import columns_named
-from .._plumbing.files import atomic_folder, write_json
+from .._inputs.values import fold, list_names
+from .._plumbing.storage import atomic_folder, write_json
 
 # %% ../../nbs/09_commands/06_scan.ipynb #d604ae64
 def _without_test_rows(data: LabelledTable) -> LabelledTable:

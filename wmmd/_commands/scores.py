@@ -21,9 +21,8 @@ from .table import LabelledTable, read_request
 from .._estimators.arguments import are_zero_and_one
 from .._estimators.base import each_label, label_names, predict_each
 from .._estimators.classifier import load
-from .._inputs.spellings import fold
 from .._inputs.tables import columns_named
-from .._inputs.values import numbers
+from .._inputs.values import fold, numbers
 
 # %% ../../nbs/09_commands/05_scores.ipynb #50432dcb
 if TYPE_CHECKING:

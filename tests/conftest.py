@@ -112,7 +112,9 @@ def read(tmp_path):
 
     def run(table, label="diagnosis", aux=("site",), **options):
         table.to_csv(tmp_path / "t.csv", index=False)
-        data = read_request(Request(tmp_path / "t.csv", label, list(aux), tmp_path, **options))
+        labels = [label] if isinstance(label, str) else label
+        request = Request(tmp_path / "t.csv", tmp_path, labels=labels, aux=list(aux), **options)
+        data = read_request(request)
         data, inputs = read_inputs(data, data.spare)
         data.reading.finish()
         return data, inputs

@@ -71,6 +71,16 @@ def test_a_released_audit_opens(name):
     assert found.verdict == "leaks" and "Leaks" in found._repr_html_()
 
 
+@pytest.mark.parametrize("name", ["labels", "additive"])
+def test_a_released_audit_keeps_its_parts(name, tmp_path):
+    stored = unpickled(HERE / f"pickles/90f57a0/audit_{name}.pkl.gz")
+    found = stored["audit"]
+    assert {name: part.summary for name, part in found.parts.items()} == stored["summaries"]
+    assert any(part.rows is found.rows for part in found.parts.values())
+    found.save(tmp_path / "report.html")
+    assert pickle.loads(pickle.dumps(found)).as_json().keys() >= set(stored["keys"])
+
+
 def test_a_released_scan_remover_and_mmd_open():
     scan, stored, mmd = (
         unpickled(HERE / f"pickles/90f57a0/{name}.pkl.gz") for name in ("scan", "remover", "mmd")

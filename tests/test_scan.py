@@ -264,7 +264,7 @@ def test_several_labels_in_a_file(patients, tmp_path, brief, has_scores):
         table = table.assign(p_diagnosis_ill=table["reading"], p_frail=table["marker"][::-1].array)
         table["prediction_diagnosis_ill"] = 1 * (table["reading"] > 2)
     table.to_csv(tmp_path / "t.csv", index=False)
-    request = Request(tmp_path / "t.csv", ["diagnosis", "frail"], [], tmp_path / "s")
+    request = Request(tmp_path / "t.csv", tmp_path / "s", labels=["diagnosis", "frail"])
     request = replace(request, ignore=("reading", "marker") * has_scores)
     found = scan_table(request, scores, [])
     assert set(found.table.index) == {"site", "ward"} and len(found.table) == 4

@@ -73,9 +73,15 @@ def __dir__() -> list[str]:
 
 # %% ../nbs/index.ipynb #c2364e37
 _IN_OLD_PICKLES = {
+    "_audit.audit": "Audit AuditedRows Details",
+    "_audit.quantities": "QuantityAudit",
+    "_audit.scan": "Scan",
+    "_audit.share": "Interval",
     "app": "",
+    "app.audit": "Audit _Details",
     "app.estimator": "InvariantClassifier",
     "app.store": "_Predictor",
+    "app.wording": "_Roles",
     "data.backbones": "Backbone ImageEncoder _Pooled",
     "data.columns": "Column",
     "data.encoders": "_Images _Texts _Tensors",

@@ -17,11 +17,13 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from ._commands.request import Once, Request, flag_of, option, positive_int
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -77,7 +79,7 @@ def _tell(report: "Report", out: Path) -> None:
     found = report.subject
     print(f"{found.verdict.capitalize()}.", found.summary, end="\n\n")
     _show(report.overview())
-    print(found.details.worst_group, end="\n\n")
+    print(found.worst_group, end="\n\n")
     if len(cells := readable_cells(found)) <= _MAX_CELLS:
         _show(cells)
     else:
@@ -95,130 +97,13 @@ def _tell(report: "Report", out: Path) -> None:
     _answer(report)
     print(f"Wrote {out / 'report.html'} and metrics.json")
 
-# %% ../nbs/09_commands/09_cli.ipynb #554fcd49
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
-
-
-def _command(
-    commands: Any, name: str, run: Callable[[argparse.Namespace], None], summary: str
-) -> _Parser:
-    """The parser of a new command, which `run` carries out."""
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=run, refuse=parser.error)
-    return parser
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
-
-# %% ../nbs/09_commands/09_cli.ipynb #2c3cd1dc
-class _Once(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
-        if (earlier := getattr(namespace, self.dest)) not in (None, value):
-            parser.error(f"{flag} takes one name, and was given both {earlier!r} and {value!r}")
-        setattr(namespace, self.dest, value)
-
-# %% ../nbs/09_commands/09_cli.ipynb #2df9a55d
-_SHARED: dict[str, dict[str, Any]] = {
-    "--out": dict(type=Path, metavar="DIR", help="the output folder"),
-    "--overwrite": dict(action="store_true", help="replace an existing output"),
-    "--quiet": dict(dest="progress", action="store_false", help="show no progress"),
-    "--seed": dict(type=int, default=0, help="the random seed (default: 0)"),
-    "--device": dict(
-        metavar="NAME",
-        help="where networks run, such as cpu or cuda:1 (default: the GPU if there is one)",
-    ),
-    "--scheduler": dict(metavar="ADDRESS", help="run the jobs on this Dask scheduler"),
-    "--workers": dict(
-        type=_positive, help="local processes (default: one a core up to 8, or one on a GPU)"
-    ),
-    "table": dict(
-        type=Path,
-        metavar="TABLE",
-        help="a CSV, TSV, JSON Lines, Parquet or xlsx file; text may be gzipped",
-    ),
-    "--label": dict(
-        action="append",
-        metavar="COL",
-        help="the column to predict; repeat for several of two values",
-    ),
-    "--task": dict(
-        choices=["classification", "regression"],
-        help="whether the label is classes or a quantity, if its values leave that open",
-    ),
-    "--aux-mode": dict(
-        default="auto",
-        choices=["auto", "crossed", "additive"],
-        help="how several --aux are joined (default: crossed, unless that makes too many groups)",
-    ),
-    "--aux": dict(action="append", metavar="COL", help="the shortcut; repeat for several"),
-    "--unit": dict(
-        dest="group",
-        action=_Once,
-        metavar="COL",
-        help="the patient, or other unit, whose rows are split and tested together"
-        " (default: a column that looks like a repeated identifier)",
-    ),
-    "--no-unit": dict(
-        action="store_true",
-        help="take all rows as independent, even copies or those of one patient",
-    ),
-    "--positive": dict(
-        action="append",
-        default=[],
-        metavar="CLASS",
-        help="the positive class, against all the rest; for several labels, repeat as LABEL=CLASS",
-    ),
-    "--missing": dict(
-        action="extend",
-        nargs="*",
-        metavar="VALUE",
-        help="the labels, such as 9999, that mean 'none'; with no value, all are real",
-    ),
-    "--date-order": dict(
-        choices=["dmy", "mdy"], help="of day and month, where a file leaves it open"
-    ),
-    "--split": dict(
-        action=_Once, metavar="COL", help="train/val/test or 0/1/2 (default: a stratified 60/20/20)"
-    ),
-    "--bins": dict(
-        type=int,
-        metavar="N",
-        help="quantile bins for a continuous aux (default: 4); 0 keeps every value a group",
-    ),
-    "--decimal": dict(
-        choices=[".", ","], metavar="MARK", help="the decimal mark, where a file leaves it open"
-    ),
-}
-_OLDER_FLAGS = {"--unit": ["--group"]}
-
-
-_OF_READING = (
-    "--task",
-    "--positive",
-    "--missing",
-    "--unit",
-    "--no-unit",
-    "--decimal",
-    "--date-order",
-)
-
-
-def _request(args: argparse.Namespace) -> Any:
-    from wmmd._commands.request import Request
-
-    return Request(
-        **{f.name: getattr(args, f.name) for f in fields(Request) if hasattr(args, f.name)}
-    )
-
-
-def _add_shared(parser: _Parser, *flags: str, **changes: Any) -> None:
-    for flag in flags:
-        parser.add_argument(flag, *_OLDER_FLAGS.get(flag, []), **_SHARED[flag] | changes)
+# %% ../nbs/09_commands/09_cli.ipynb #91224134
+def _request(args: argparse.Namespace) -> Request:
+    if not (args.labels or args.table.is_dir()):
+        args.refuse(f"give --label, since {args.table} is not a folder")
+    values = {own.name: getattr(args, own.name, None) for own in fields(Request)}
+    values["labels"] = args.labels or ["label"]
+    return Request(**{name: value for name, value in values.items() if value is not None})
 
 # %% ../nbs/09_commands/09_cli.ipynb #9990d3c6
 def _demo(args: argparse.Namespace) -> None:
@@ -239,142 +124,18 @@ def _demo(args: argparse.Namespace) -> None:
     _answer(report)
     print(f"Wrote {plot}")
 
-# %% ../nbs/09_commands/09_cli.ipynb #f28f0fc8
-def _add_demo(commands: Any) -> None:
-    summary = "remove most of a shortcut from embedded digits, in a minute or two"
-    parser = _command(commands, "demo", _demo, summary)
-    _add_shared(parser, "--seed", "--device", "--overwrite", "--out", "--quiet")
-
 # %% ../nbs/09_commands/09_cli.ipynb #b98d692b
 def _fit(args: argparse.Namespace) -> None:
-    if args.table.is_dir():  # a folder's own layout names them
-        args.label = args.label or ["label"]
     if args.table.is_dir() or args.aux_file:
         args.aux = args.aux or ["aux"]
-    if not (args.label and args.aux):
+    if not (args.aux and (args.labels or args.table.is_dir())):
         args.refuse(f"give --label and --aux, since {args.table} is not a folder")
     _check_free(args, "model.json", "metrics.json", "report.html")
+    request = _request(args)
     from wmmd._commands.fit import fit_table
 
-    _tell(fit_table(_request(args), partial(print, flush=True)), args.out)
+    _tell(fit_table(request, partial(print, flush=True)), args.out)
     print(f"Saved the model in {args.out}")
-
-# %% ../nbs/09_commands/09_cli.ipynb #ec43b2fb
-def _add_inputs(parser: _Parser) -> None:
-    parser.add_argument(
-        "--image",
-        action=_Once,
-        metavar="COL",
-        help="use only this column of image paths, relative to the table",
-    )
-    parser.add_argument("--text", action=_Once, metavar="COL", help="use only this column of text")
-    parser.add_argument(
-        "--encoder",
-        "--backbone",
-        dest="backbone",
-        metavar="NAME",
-        help="a timm or Hugging Face name (default: resnet50.a1_in1k, or all-MiniLM-L6-v2 for text)",
-    )
-    parser.add_argument(
-        "--size", type=_positive, metavar="PX", help="the side that images are resized to"
-    )
-    _add_shared(parser, *_OF_READING)
-    parser.add_argument(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="COL",
-        help="leave a column out of the features",
-    )
-    parser.add_argument(
-        "--keep",
-        action="append",
-        default=[],
-        metavar="COL",
-        help="use a column that looks like an identifier, gives the label away, or has stray words"
-        " among its numbers; and keep its AA apart from Aa",
-    )
-
-# %% ../nbs/09_commands/09_cli.ipynb #c6ef7147
-def _class_prior(text: str) -> str | list[float] | dict[str, float]:
-    if text in ("train", "uniform"):
-        return text
-    entries = [entry.rpartition("=") for entry in text.split(",")]
-    try:
-        shares = [float(share) for _, _, share in entries]
-    except ValueError:
-        message = f"{text!r} is not train, uniform, or shares such as ill=0.1,well=0.9"
-        raise argparse.ArgumentTypeError(message) from None
-    names = [name.strip() for name, _, _ in entries]
-    return dict(zip(names, shares, strict=True)) if any(names) else shares
-
-# %% ../nbs/09_commands/09_cli.ipynb #32ac128b
-def _add_training(parser: _Parser) -> None:
-    parser.add_argument(
-        "--method",
-        default="auto",
-        metavar="NAME",
-        help="auto, plain, reweighted, subsample, groupdro, dfr, wMMD-reg-T or wMMD-reg-S",
-    )
-    parser.add_argument("--finetune", action="store_true", help="train the encoder too")
-    parser.add_argument("--epochs", type=_positive, default=10, help="of fine-tuning (default: 10)")
-    parser.add_argument(
-        "--batch-size", type=_positive, metavar="N", help="of fine-tuning (default: 64)"
-    )
-    parser.add_argument(
-        "--precision",
-        default="auto",
-        choices=["auto", "float32", "bfloat16", "float16"],
-        help="of fine-tuning (default: half on a GPU)",
-    )
-    parser.add_argument(
-        "--strength",
-        type=float,
-        default=1.0,
-        metavar="S",
-        help="from 0, which uses the shortcut, to 1, invariant (default: 1)",
-    )
-    parser.add_argument(
-        "--class-prior",
-        type=_class_prior,
-        metavar="SHARES",
-        help="calibrate for these class shares: train, uniform, or such as ill=0.1,well=0.9",
-    )
-    for measure in ("sensitivity", "specificity"):
-        parser.add_argument(
-            f"--{measure}",
-            type=float,
-            metavar="P",
-            help=f"set the threshold for this {measure} on held-out rows, such as 0.9",
-        )
-    parser.add_argument(
-        "--leave-one-out",
-        action="store_true",
-        help="also test on each aux group, with models trained on the others",
-    )
-
-# %% ../nbs/09_commands/09_cli.ipynb #3c11494a
-def _add_fit(commands: Any) -> None:
-    summary = "train on a table, or on a folder of aux/label/file; write a model and a report"
-    parser = _command(commands, "fit", _fit, summary)
-    _add_shared(parser, "table", "--bins", "--seed", "--device", "--scheduler", "--overwrite")
-    _add_shared(parser, "--out", required=True)
-    _add_shared(parser, "--quiet", "--label", "--aux", "--aux-mode")
-    parser.add_argument(
-        "--aux-file",
-        type=Path,
-        metavar="FILE",
-        help="the sheet of wmmd label, whose answers go into the first --aux",
-    )
-    _add_inputs(parser)
-    _add_shared(parser, "--split")
-    parser.add_argument(
-        "--folds",
-        type=_positive,
-        metavar="K",
-        help="test every row once, in K folds, and then fit on all; best for a small study",
-    )
-    _add_training(parser)
 
 # %% ../nbs/09_commands/09_cli.ipynb #fd94764e
 def _predict(args: argparse.Namespace) -> None:
@@ -394,26 +155,6 @@ def _predict(args: argparse.Namespace) -> None:
     write_table(table, args.out)
     print(f"Wrote {len(table):,} predictions to {args.out}")
 
-# %% ../nbs/09_commands/09_cli.ipynb #068f379c
-def _add_predict(commands: Any) -> None:
-    summary = "add a saved model's predictions to a table, or to the list of a folder's files"
-    parser = _command(commands, "predict", _predict, summary)
-    parser.add_argument("model", type=Path, metavar="DIR", help="the folder that fit wrote")
-    _add_shared(parser, "table", "--decimal", "--date-order", "--device", "--overwrite")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the CSV to write")
-    _add_shared(parser, "--quiet")
-    parser.add_argument(
-        "--column",
-        action=_Once,
-        metavar="COL",
-        help="of images or text, if its name is not as in training",
-    )
-    parser.add_argument(
-        "--allow-mismatch",
-        action="store_true",
-        help="go on even if most of a column is unlike anything in training",
-    )
-
 # %% ../nbs/09_commands/09_cli.ipynb #82d4653c
 def _audit(args: argparse.Namespace) -> None:
     results = "metrics.json", "report.html"
@@ -429,51 +170,10 @@ def _audit(args: argparse.Namespace) -> None:
             write_report(report, out)
     _tell(replace(report, choice=report.notes), out)
 
-# %% ../nbs/09_commands/09_cli.ipynb #e5731826
-def _add_audit(commands: Any) -> None:
-    summary = "test whether any model's scores depend on a shortcut, given the label"
-    parser = _command(commands, "audit", _audit, summary)
-    _add_shared(parser, "table")
-    _add_shared(parser, "--label", "--aux", required=True)
-    _add_shared(parser, *_OF_READING, "--aux-mode")
-    _add_shared(parser, "--bins", "--seed", "--overwrite", "--out", "--quiet")
-    parser.add_argument(
-        "--score",
-        required=True,
-        action="append",
-        metavar="COL",
-        help="the scores; repeat for more than two classes, or for several labels",
-    )
-    parser.add_argument(
-        "--threshold",
-        type=float,
-        help="for accuracy (default: 0.5 or 0, if that divides the scores)",
-    )
-    parser.add_argument(
-        "--tolerance",
-        type=float,
-        default=0.2,
-        metavar="SD",
-        help="the shift that is too small to matter (default: 0.2)",
-    )
-
-# %% ../nbs/09_commands/09_cli.ipynb #1b2ca36f
-def _one_label_request(args: argparse.Namespace) -> Any:
-    if not (args.label or args.table.is_dir()):
-        args.refuse(f"give --label, since {args.table} is not a folder")
-    args.label, args.aux = args.label or "label", [args.aux] if getattr(args, "aux", None) else []
-    return _request(args)
-
-
-def _add_one_label(parser: _Parser) -> None:
-    _add_shared(parser, "table", "--seed", "--device", "--quiet")
-    _add_shared(parser, "--label", action=_Once, help="the column to predict")
-    _add_inputs(parser)
-
 # %% ../nbs/09_commands/09_cli.ipynb #34a7af4c
 def _scan(args: argparse.Namespace) -> None:
     with _claim(args, "scan.html", "scan.json") as out:
-        request = _one_label_request(args)
+        request = _request(args)
         from wmmd._audit.page import MAX_SHOWN, readable_scan
         from wmmd._commands.scan import scan_table, write_scan
 
@@ -482,22 +182,9 @@ def _scan(args: argparse.Namespace) -> None:
     _show(readable_scan(found)[:MAX_SHOWN])
     print("", *found.notes, "", f"Wrote {out / 'scan.html'} and scan.json", "", found, sep="\n")
 
-
-def _add_scan(commands: Any) -> None:
-    summary = "find which columns a model leans on; trains a plain one if there are no scores"
-    parser = _command(commands, "scan", _scan, summary)
-    _add_one_label(parser)
-    _add_shared(parser, "--out", "--overwrite")
-    _add_shared(parser, "--split", help="train/val/test or 0/1/2; test rows are left out")
-    for flag, what in (
-        ("--score", "a model's scores on rows that it never saw; repeat for over two classes"),
-        ("--candidate", "a column to suspect; repeat for several (default: all with no role)"),
-    ):
-        parser.add_argument(flag, action="append", default=[], metavar="COL", help=what)
-
 # %% ../nbs/09_commands/09_cli.ipynb #5cf898e5
 def _label(args: argparse.Namespace) -> None:
-    request = _one_label_request(args)
+    request = _request(args)
     from wmmd._commands.label import PAGE, SHEET, label_table
 
     asked, known, command = label_table(request, args.n, partial(print, flush=True))
@@ -508,33 +195,7 @@ def _label(args: argparse.Namespace) -> None:
         print("Then run this command again, for a second round.")
     print(f"To fit with the answers: {command}")
 
-
-def _add_label(commands: Any) -> None:
-    summary = "choose a few rows whose shortcut a person should label; run again for the next round"
-    parser = _command(commands, "label", _label, summary)
-    _add_one_label(parser)
-    _add_shared(parser, "--out", required=True, help="the folder of the page and the sheet")
-    _add_shared(parser, "--aux", action=_Once, help="a column that has the shortcut for some rows")
-    _add_shared(parser, "--split", help="train/val/test or 0/1/2; no test row is chosen")
-    parser.add_argument("--n", type=_positive, default=30, help="rows in this round (default: 30)")
-
 # %% ../nbs/09_commands/09_cli.ipynb #7fce9a5a
-def _add_sources(parser: _Parser) -> None:
-    parser.add_argument(
-        "--birds", type=Path, metavar="DIR", help="CUB's images/ and segmentations/"
-    )
-    parser.add_argument("--scenes", type=Path, metavar="DIR", help="Places365, or land/ and water/")
-    parser.add_argument(
-        "--download", type=Path, metavar="DIR", help="fetch CUB and Places365 (26 GB) into DIR"
-    )
-    parser.add_argument(
-        "--clean-list",
-        type=Path,
-        metavar="FILE",
-        help="the clean scenes, one a line (default: model-labelled)",
-    )
-
-
 def _material(args: argparse.Namespace, needed: bool) -> Any:
     from wmmd.paper.experiment import gather
 
@@ -563,33 +224,6 @@ def _generate(args: argparse.Namespace) -> None:
     print(
         f"Wrote {out / 'metadata.csv'} and a table for each test shift, from {material.description}"
     )
-
-# %% ../nbs/09_commands/09_cli.ipynb #7405081a
-def _add_generate(commands: Any) -> None:
-    summary = "composite birds, or by default digits, on backgrounds"
-    parser = _command(commands, "generate", _generate, summary)
-    _add_sources(parser)
-    _add_shared(parser, "--seed", "--overwrite")
-    _add_shared(parser, "--out", required=True)
-    _add_shared(parser, "--quiet")
-    parser.add_argument(
-        "--agreement",
-        type=float,
-        default=0.9,
-        metavar="P",
-        help="P(Y = V) in training (default: 0.9)",
-    )
-    parser.add_argument(
-        "--positive-share", type=float, metavar="P", help="the share of class 1 (default: as found)"
-    )
-    parser.add_argument(
-        "--flip",
-        type=float,
-        default=0.01,
-        metavar="P",
-        help="the share of each label to flip (default: 0.01)",
-    )
-    parser.add_argument("--backgrounds", choices=["clean", "noisy"], default="clean")
 
 # %% ../nbs/09_commands/09_cli.ipynb #64b701c7
 _MAX_WORKERS = 8  # each holds its own torch, and its own copy of the data
@@ -632,47 +266,15 @@ def _reproduce(args: argparse.Namespace) -> None:
         _show_chosen(chosen)
     print(f"Wrote {out / 'candidates.csv'}")
 
-# %% ../nbs/09_commands/09_cli.ipynb #9b7921e6
-def _add_reproduce(commands: Any) -> None:
-    summary = "run the paper's experiments; resumes if stopped"
-    parser = _command(commands, "reproduce", _reproduce, summary)
-    _add_sources(parser)
-    _add_shared(parser, "--device", "--workers", "--scheduler", "--out", "--quiet")
-    parser.add_argument(
-        "--profile", required=True, choices=["smoke", "cpu", "finetune", "gpu", "paper"]
-    )
-    parser.add_argument(
-        "--simulations", type=_positive, metavar="N", help="in place of the profile's number"
-    )
-    parser.add_argument(
-        "--steps", type=_positive, metavar="N", help="train each model for only this many steps"
-    )
-    parser.add_argument("--max-jobs", type=_positive, metavar="N", help="stop after this many jobs")
-
 # %% ../nbs/09_commands/09_cli.ipynb #8e204bea
 def _compare(args: argparse.Namespace) -> None:
     from wmmd._studies.compare import compare, summarise
 
-    table = compare(args.data, args.out, args.seeds, _workers(args), args.progress, tasks=args.task)
+    table = compare(
+        args.data, args.out, args.seeds, _workers(args), args.progress, tasks=args.tasks or None
+    )
     _show(summarise(table).reset_index())
     print(f"Wrote {args.out / 'comparison.csv'}")
-
-
-def _add_compare(commands: Any) -> None:
-    parser = _command(commands, "compare", _compare, "compare the default method with its rivals")
-    _add_shared(parser, "--device", "--workers")
-    _add_shared(parser, "--out", default=Path("runs/compare"))
-    _add_shared(parser, "--quiet")
-    parser.add_argument(
-        "--data",
-        type=Path,
-        metavar="DIR",
-        help="with any of tables/, waterbirds/, and cub/ and scenes/ (default: digits only)",
-    )
-    parser.add_argument(
-        "--task", action="append", metavar="NAME", help="run only this task; repeat for several"
-    )
-    parser.add_argument("--seeds", type=_positive, default=5, metavar="N")
 
 # %% ../nbs/09_commands/09_cli.ipynb #ff83e4cd
 def _bench(args: argparse.Namespace) -> None:
@@ -682,31 +284,181 @@ def _bench(args: argparse.Namespace) -> None:
         print(run_benchmark(args.what, out, data=args.data))
     print(f"Wrote {out}")
 
+# %% ../nbs/09_commands/09_cli.ipynb #972ce8ba
+_BENCHMARKS = (
+    "loss criterion test audit verdicts power table wide quantities folds scan scans heart adult"
+    " workers"
+)
 
-def _add_bench(commands: Any) -> None:
-    parser = _command(commands, "bench", _bench, "measure speed, memory and error against peers")
-    _add_shared(parser, "--device", "--overwrite", "--out", "--quiet")
-    names = ["loss", "criterion", "test", "audit", "verdicts", "power", "table", "wide"]
-    names += ["quantities", "folds", "scan", "scans", "heart", "adult", "workers"]
-    parser.add_argument("what", nargs="?", default="loss", choices=names)
-    parser.add_argument(
-        "--data", type=Path, metavar="DIR", help="with tables/, for heart and adult"
+
+@dataclass(frozen=True)
+class _OtherOptions:
+    table: Path = option(
+        "TABLE",
+        "a CSV, TSV, JSON Lines, Parquet or xlsx file; text may be gzipped",
+        type=Path,
+        flag="table",
+    )
+    model: Path = option("DIR", "the folder that fit wrote", type=Path, flag="model")
+    out: Path = option("DIR", "the output folder", type=Path)
+    overwrite: bool = option(None, "replace an existing output", False)
+    progress: bool = option(None, "show no progress", True, action="store_false", flag="--quiet")
+    device: str = option(
+        "NAME", "where networks run, such as cpu or cuda:1 (default: the GPU if there is one)"
+    )
+    workers: int = option(
+        "N", "local processes (default: one a core up to 8, or one on a GPU)", type=positive_int
+    )
+    column: str = option("COL", "of images or text, if its name is not as in training", action=Once)
+    allow_mismatch: bool = option(
+        None, "go on even if most of a column is unlike anything in training", False
+    )
+    score: Sequence[str] = option(
+        "COL",
+        "a model's scores on rows that it never saw; repeat for over two classes, or several labels",
+        (),
+    )
+    threshold: float = option(
+        "T", "for accuracy (default: 0.5 or 0, if that divides the scores)", type=float
+    )
+    tolerance: float = option(
+        "SD", "the shift that is too small to matter (default: 0.2)", 0.2, type=float
+    )
+    candidate: Sequence[str] = option(
+        "COL", "a column to suspect; repeat for several (default: all with no role)", ()
+    )
+    n: int = option("N", "rows in this round (default: 30)", 30, type=positive_int)
+
+# %% ../nbs/09_commands/09_cli.ipynb #7fd1b0dd
+@dataclass(frozen=True)
+class _StudyOptions:
+    birds: Path = option("DIR", "CUB's images/ and segmentations/", type=Path)
+    scenes: Path = option("DIR", "Places365, or land/ and water/", type=Path)
+    download: Path = option("DIR", "fetch CUB and Places365 (26 GB) into DIR", type=Path)
+    clean_list: Path = option(
+        "FILE", "the clean scenes, one a line (default: model-labelled)", type=Path
+    )
+    agreement: float = option("P", "P(Y = V) in training (default: 0.9)", 0.9, type=float)
+    positive_share: float = option("P", "the share of class 1 (default: as found)", type=float)
+    flip: float = option("P", "the share of each label to flip (default: 0.01)", 0.01, type=float)
+    backgrounds: str = option(None, "(default: clean)", "clean", choices=["clean", "noisy"])
+    profile: str = option(
+        None, "how much to run", choices=["smoke", "cpu", "finetune", "gpu", "paper"]
+    )
+    simulations: int = option("N", "in place of the profile's number", type=positive_int)
+    steps: int = option("N", "train each model for only this many steps", type=positive_int)
+    max_jobs: int = option("N", "stop after this many jobs", type=positive_int)
+    data: Path = option(
+        "DIR", "with any of tables/, waterbirds/, and cub/ and scenes/ (default: none)", type=Path
+    )
+    tasks: Sequence[str] = option(
+        "NAME", "run only this task; repeat for several", (), flag="--task"
+    )
+    seeds: int = option("N", "of each task (default: 5)", 5, type=positive_int)
+    what: str = option(
+        None, "(default: loss)", "loss", nargs="?", choices=_BENCHMARKS.split(), flag="what"
     )
 
-# %% ../nbs/09_commands/09_cli.ipynb #cded2d1c
+# %% ../nbs/09_commands/09_cli.ipynb #1f9bc7ac
+class _Command(NamedTuple):
+    run: Callable[[argparse.Namespace], None]
+    summary: str
+    options: str
+    changes: dict[str, dict[str, Any]] = {}
+
+
+_READING = "task positive missing unit no_unit decimal date_order"
+_INPUTS = f"image text encoder size {_READING} ignore keep"
+_TRAINING = "method finetune epochs batch_size precision strength class_prior"
+_SOURCES = "birds scenes download clean_list"
+_NO_TEST_ROWS = {"split": {"help": "train/val/test or 0/1/2; test rows are left out"}}
+_COMMANDS = {
+    "demo": _Command(
+        _demo,
+        "remove most of a shortcut from embedded digits, in a minute or two",
+        "seed device out overwrite",
+    ),
+    "scan": _Command(
+        _scan,
+        "find which columns a model leans on; trains a plain one if there are no scores",
+        f"table labels score candidate {_INPUTS} split seed device out overwrite",
+        _NO_TEST_ROWS,
+    ),
+    "label": _Command(
+        _label,
+        "choose a few rows whose shortcut a person should label; run again for the next round",
+        f"table labels aux n {_INPUTS} split seed device out!",
+        _NO_TEST_ROWS
+        | {
+            "labels": {"help": "the column to predict"},
+            "aux": {"help": "a column that has the shortcut for some rows"},
+            "out": {"help": "the folder of the page and the sheet"},
+        },
+    ),
+    "fit": _Command(
+        _fit,
+        "train on a table, or on a folder of aux/label/file; write a model and a report",
+        f"table labels aux aux_mode aux_file bins {_INPUTS} split folds {_TRAINING} sensitivity"
+        " specificity leave_one_out seed device scheduler out! overwrite",
+    ),
+    "predict": _Command(
+        _predict,
+        "add a saved model's predictions to a table, or to the list of a folder's files",
+        "model table column allow_mismatch decimal date_order device out! overwrite",
+        {"out": {"metavar": "FILE", "help": "the CSV to write"}},
+    ),
+    "audit": _Command(
+        _audit,
+        "test whether any model's scores depend on a shortcut, given the label",
+        f"table labels! aux! score! aux_mode bins {_READING} threshold tolerance seed out overwrite",
+    ),
+    "generate": _Command(
+        _generate,
+        "composite birds, or by default digits, on backgrounds",
+        f"{_SOURCES} agreement positive_share flip backgrounds seed out! overwrite",
+    ),
+    "reproduce": _Command(
+        _reproduce,
+        "run the paper's experiments; resumes if stopped",
+        f"profile! {_SOURCES} simulations steps max_jobs device workers scheduler out",
+    ),
+    "compare": _Command(
+        _compare,
+        "compare the default method with its rivals",
+        "data tasks seeds device workers out",
+        {"out": {"default": Path("runs/compare")}},
+    ),
+    "bench": _Command(
+        _bench, "measure speed, memory and error against peers", "what data device out overwrite"
+    ),
+}
+
+# %% ../nbs/09_commands/09_cli.ipynb #748cfb15
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _add_options(parser: argparse.ArgumentParser, command: _Command) -> None:
+    known = {f.name: f for own in (Request, _OtherOptions, _StudyOptions) for f in fields(own)}
+    for entry in [*command.options.split(), "progress"]:
+        name = entry.removesuffix("!")
+        declared, flag = known[name], flag_of(known[name])
+        settings = {key: value for key, value in declared.metadata.items() if key != "flag"}
+        settings["default"] = [] if declared.default == () else declared.default
+        if flag.startswith("-"):
+            settings |= {"dest": name, "required": name != entry}
+        parser.add_argument(flag, **settings | command.changes.get(name, {}))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="wmmd", description="Stop a classifier from leaning on a known shortcut.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    _add_demo(commands)
-    _add_scan(commands)
-    _add_label(commands)
-    _add_fit(commands)
-    _add_predict(commands)
-    _add_audit(commands)
-    _add_generate(commands)
-    _add_reproduce(commands)
-    _add_compare(commands)
-    _add_bench(commands)
+    parsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        summary = command.summary
+        own = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(run=command.run, refuse=own.error)
+        _add_options(own, command)
     return parser
 
 # %% ../nbs/09_commands/09_cli.ipynb #053d6dea

@@ -14,7 +14,7 @@ from dataclasses import fields, replace
 from functools import partial
 from itertools import product
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from torch import Tensor
 
 from .classes import ClassAssessment, are_logits
 from .parts import Subject, assess_part, assess_subjects
-from .quantities import QuantityAssessment
+from .quantity import QuantityAssessment
 from .verdict import SHIFT_TOLERANCE, Assessment
 from .._inputs.frames import as_numpy, as_pandas, check_indexes
 from .._inputs.groups import natural_key
@@ -274,10 +274,6 @@ class Audit(Assessment):
     whether a leak is mainly a "shortcut" or "separation", or "undecided". With several labels or
     additive aux columns, `parts` has the audit of each, and the figures are those of the worst.
     """
-
-    @property
-    def details(self) -> Self:
-        return self
 
     def plot(self) -> "Figure":
         """Each group's shift, with its interval, in a panel for each class."""

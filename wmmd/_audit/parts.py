@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .classes import audit_scores
 from .effects import comparable_scores
-from .quantities import audit_quantity
+from .quantity import audit_quantity
 from .verdict import SHIFT_TOLERANCE, Assessment
 from .._inputs.groups import quantile_bins
 from .._inputs.labels import MAX_CELLS, Labels, Roles, encode

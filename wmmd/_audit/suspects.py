@@ -20,7 +20,7 @@ from torch import Tensor
 from .candidates import ScanColumn
 from .classes import are_logits
 from .effects import normal_scores
-from .quantities import standardised_scores
+from .quantity import standardised_scores
 from .._inputs.labels import Labels
 from .._inputs.values import list_names
 from .._search.additive import indicators

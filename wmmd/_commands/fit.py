@@ -39,7 +39,8 @@ from wmmd._commands.table import (
 )
 from .._estimators.arguments import labelled_notes, operating_point
 from .._estimators.base import replacing_model
-from .._estimators.classifier import InvariantClassifier
+from .._estimators.classifier import InvariantClassifier, validate_parameters
+from .._estimators.finetune import JobFolder
 from .._estimators.regressor import InvariantRegressor, regression_method
 from .._inputs.columns import report_mismatches
 from .._inputs.encoders import EncoderFeaturiser, ImageFeaturiser, encoder_featuriser
@@ -55,7 +56,7 @@ def request_encoder(data: LabelledTable) -> EncoderFeaturiser | None:
     request = data.request
     if (column := request.image or request.text) is None:
         return None
-    name = request.backbone or ("resnet50.a1_in1k" if request.image else DEFAULT_ENCODER)
+    name = request.encoder or ("resnet50.a1_in1k" if request.image else DEFAULT_ENCODER)
     data.reading.say(f"The only input is column {column!r}, through {name}.")
     return encoder_featuriser(
         name, data.table[column], request.size, "image" if request.image else "text"
@@ -74,25 +75,11 @@ def encoded(
 # %% ../../nbs/09_commands/04_fit.ipynb #93e250dc
 def _model(request: Request, is_quantity: bool) -> Any:
     """The estimator that was asked for, still without its encoder."""
-    shared: dict[str, Any] = {
-        "method": request.method,
-        "random_state": request.seed,
-        "strength": request.strength,
-        "verbose": request.progress,
-        "aux_mode": request.aux_mode,
-    }
-    if is_quantity:
-        return InvariantRegressor(**shared)
-    return InvariantClassifier(
-        finetune=request.finetune and request.jobs,
-        epochs=request.epochs,
-        batch_size=request.batch_size,
-        precision=request.precision,
-        class_prior=request.class_prior,
-        sensitivity=request.sensitivity,
-        specificity=request.specificity,
-        **shared,
-    )
+    model: Any = InvariantRegressor() if is_quantity else InvariantClassifier()
+    jobs = request.finetune and JobFolder(request.out / "jobs", request.scheduler)
+    given = {"random_state": request.seed, "verbose": request.progress, "finetune": jobs}
+    given |= request.parameters
+    return model.set_params(**{name: given[name] for name in given.keys() & model.get_params()})
 
 # %% ../../nbs/09_commands/04_fit.ipynb #52eda5a0
 def _check_supported(request: Request, each: Sequence[Labels]) -> None:
@@ -120,7 +107,7 @@ def _check_supported(request: Request, each: Sequence[Labels]) -> None:
         if is_given and (found := [name for name in names if cases[name]]):
             raise ValueError(f"{option} is not supported with {found[0]}")
     if each[0].is_quantity:
-        regression_method(InvariantRegressor(method=request.method))
+        regression_method(_model(request, is_quantity=True))
 
 # %% ../../nbs/09_commands/04_fit.ipynb #381983a4
 _UNUSED = -1  # a row that is in no split
@@ -204,7 +191,7 @@ def _write(request: Request, model: Any, report: Report) -> None:
         write_report(report, staging)
         model.save(staging)
     if request.finetune:
-        discard_jobs(request.jobs.keys, request.jobs.folder)
+        discard_jobs(model.finetune.keys, model.finetune.folder)
 
 # %% ../../nbs/09_commands/04_fit.ipynb #8f78842d
 def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
@@ -212,6 +199,7 @@ def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
 
     Before the work starts, `tell` gets the notes on how the table was read.
     """
+    validate_parameters(InvariantClassifier(**request.parameters))
     data = read_request(request)
     data, raw = read_inputs(data, data.spare)
     plan, model = _plan(data), _model(data.request, data.each[0].is_quantity)

@@ -138,6 +138,8 @@ def label_table(
     request: Request, count: int, tell: Callable[[str], object] = str
 ) -> tuple[int, dict[str, int], str]:
     """Write a round to `request.out`. Return the rows asked, those known in each group, and the command to fit."""
+    if len(set(request.labels)) > 1 or len(set(request.aux)) > 1:
+        raise ValueError("rows are chosen for one --label and one --aux at a time")
     sheet = request.out / SHEET
     is_first = not sheet.exists()
     aux = request.aux or ([] if is_first else ["aux"])

@@ -31,6 +31,7 @@ from wmmd._commands.table import (
     input_measures,
     is_test_row,
     joint_strata,
+    label_options,
     read_inputs,
     read_request,
     usable_columns,
@@ -130,7 +131,7 @@ def scan_table(request: Request, scores: Sequence[str], candidates: Sequence[str
     if scores and request.split:
         raise ValueError("--score takes no --split: give only rows that the model never saw")
     are_by_class = len(scores) > len(request.labels)
-    options = options_for_scores(request.label_options, len(scores)) if are_by_class else None
+    options = options_for_scores(label_options(request), len(scores)) if are_by_class else None
     data = _without_test_rows(read_request(request, scores, options))
     request, reading = data.request, data.reading
     is_table = not (request.image or request.text)

@@ -17,7 +17,7 @@ from torch import Tensor
 from .._audit.any_scores import AuditOptions, audit_named, options_for_scores, score_table
 from .._audit.verdict import SHIFT_TOLERANCE
 from .request import Request
-from .table import LabelledTable, read_request
+from .table import LabelledTable, label_options, read_request
 from .._estimators.arguments import are_zero_and_one
 from .._estimators.base import each_label, label_names, predict_each
 from .._estimators.classifier import load
@@ -92,10 +92,11 @@ def audit_table(
     """Audit the columns `scores` of a table."""
     from wmmd._audit.report import Report  # with matplotlib, which prediction does without
 
-    given = options_for_scores(request.label_options, len(scores), len(request.labels))
+    given = options_for_scores(label_options(request), len(scores), len(request.labels))
     data = read_request(request, scores, given)
     values, columns = read_scores(data, scores)
-    options = AuditOptions(threshold, request.seed, tolerance, request.aux_mode, given.positive)
+    aux_mode = request.aux_mode or "auto"
+    options = AuditOptions(threshold, request.seed, tolerance, aux_mode, given.positive)
     found = audit_named(values, columns, data.with_copies(values).each, options, data.reading)
     title = f"Do the scores in {request.table.name} depend on {data.each[0].roles.aux}?"
     return Report(title, {"model": found}, list(found.notes))

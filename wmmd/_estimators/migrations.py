@@ -11,16 +11,20 @@ import ast
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from importlib import import_module
 from itertools import product
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from .._audit.any_scores import ClassAudit, QuantityAudit
+from .._audit.shortcuts import Scan
+from .._audit.verdict import AuditedRows
 from wmmd._inputs.backbones import (
     Backbone,
     ImageEncoder,
@@ -32,10 +36,12 @@ from wmmd._inputs.backbones import (
 from .._inputs.columns import MAX_ONE_HOT, Column
 from .._inputs.encoders import ImageFeaturiser, TensorFeaturiser, TextFeaturiser
 from .._inputs.featurisers import ArrayFeaturiser, Passthrough, State, TableFeaturiser
+from .._inputs.labels import Labels, Roles
 from .._inputs.sentences import TextEncoder, are_cut, text_fingerprint
 from .._plumbing.device import best_device
 from .._plumbing.storage import check_version
 from .._search.any_estimator import EstimatorEnsemble, Recoded
+from .._search.contrasts import Interval
 from .._search.correction import Readout
 from .._search.trees import TreeEnsemble
 from ..method.invariant_loss import InvariantLoss
@@ -91,7 +97,7 @@ class MeanEncoder(TextEncoder):
     def __init__(self, name: str) -> None:
         from transformers import AutoModel, AutoTokenizer
 
-        safely = {"use_safetensors": True, "use_kernels": False, "trust_remote_code": False}
+        safely: dict = {"use_safetensors": True, "use_kernels": False, "trust_remote_code": False}
         super().__init__(AutoModel.from_pretrained(name, **safely).eval())
         self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
@@ -276,15 +282,63 @@ class _Loss(InvariantLoss):
         nn.Module.__setstate__(self, state)
         self.__class__ = InvariantLoss  # type: ignore[assignment]
 
+# %% ../../nbs/07_estimators/07_migrations.ipynb #7dd5c7d1
+def _audited_rows(old: Any, cells: pd.DataFrame, roles: Roles) -> AuditedRows:
+    """An audit shares its rows with its worst part. That part comes first, and its cells name them."""
+    if not hasattr(old, "upgraded"):
+        scores, predicted, labels, _ = old.values
+        classes, groups = (cells[column].unique().tolist() for column in ("label", "aux"))
+        numbers = labels.y, labels.aux, labels.classes, labels.groups, labels.unit
+        named = Labels(*numbers, class_names=classes, group_names=groups, roles=roles)
+        old.upgraded = AuditedRows(scores, predicted, named)
+    return old.upgraded
+
+
+class _Audit:
+    """Receives an audit of an older release, and becomes one of today's."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        details = {"kind": None, "share": Interval(), "rows": None} | vars(state["_details"])
+        rows, cells = details["rows"], state["cells"]
+        changed = {
+            "variance_share": details["share"],
+            "curve_rests_on": details["curve"],
+            "cells": cells.assign(errors_differ=cells.get("errors_differ", False)),
+            "parts": state.get("_parts") or {},
+            "rows": rows and _audited_rows(rows, cells, details["roles"]),
+            "sides": rows and rows.values[-1],
+        }
+        kind = QuantityAudit if "mean_absolute_error" in state else ClassAudit
+        values = details | state | changed
+        vars(self).update({own.name: values[own.name] for own in fields(kind)})
+        if rows is None:
+            vars(self)["performance"] = None
+        self.__class__ = kind  # type: ignore[assignment]
+
 # %% ../../nbs/07_estimators/07_migrations.ipynb #30dd562d
 class _Record:
-    """Receives the attributes of an object whose class is gone."""
+    """Receives the attributes of an object whose class is gone, or the `values` of such a tuple."""
+
+    values: tuple
+
+    def __new__(cls, *values: Any) -> Self:
+        record = super().__new__(cls)
+        record.values = values
+        return record
 
 
 _OLD_CLASSES: dict[str, type] = {
     "_Predictor": _Record,
     "_Lookup": _Record,
     "InvariantLoss": _Loss,
+    "Audit": _Audit,
+    "QuantityAudit": _Audit,
+    "AuditedRows": _Record,
+    "Details": _Record,
+    "_Details": _Record,
+    "_Roles": Roles,
+    "Interval": Interval,
+    "Scan": Scan,
     "Objective": Objective,
     "Readout": Readout,
     "_Forest": TreeEnsemble,

@@ -313,12 +313,12 @@ def run_benchmark(name: str, folder: Path, *, data: Path | None = None) -> str:
             fold_table,
             power_table,
             quantity_table,
-            scan_table,
+            simulated_scans,
             verdict_table,
         )
 
         simulations = {
-            "scans": scan_table,
+            "scans": simulated_scans,
             "verdicts": verdict_table,
             "power": power_table,
             "quantities": quantity_table,

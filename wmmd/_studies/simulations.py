@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SCAN_DESIGNS', 'verdict_table', 'power_table', 'quantity_table', 'fold_table', 'ScanDesign', 'scan_study',
-           'scan_table']
+           'simulated_scans']
 
 # %% ../../nbs/11_studies/05_simulations.ipynb #d780f7b3
 import warnings
@@ -23,7 +23,7 @@ from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from .._audit.quantities import assess_groups
+from .._audit.quantity import assess_groups
 from .._audit.shortcuts import scan
 from .._audit.verdict import SHIFT_TOLERANCE, Findings, assess_cells
 from .._commands.study import Plan
@@ -327,7 +327,7 @@ SCAN_DESIGNS = [
 _SHIFT = 0.3
 
 
-def scan_table(designs: Sequence[ScanDesign] = SCAN_DESIGNS, runs: int = 400) -> pd.DataFrame:
+def simulated_scans(designs: Sequence[ScanDesign] = SCAN_DESIGNS, runs: int = 400) -> pd.DataFrame:
     """How often a scan names a column, over `runs` studies with no shortcut and a quarter as many with."""
     records = []
     for number, design in enumerate(designs):

@@ -292,7 +292,7 @@ def _combat(given_age: bool, training: People, new: People, seed: int) -> np.nda
 
 # %% ../../nbs/11_studies/02_tasks.ipynb #b58025af
 def _regressor(training: People, new: People, seed: int) -> np.ndarray:
-    return InvariantRegressor(seed).fit(*training, units=False).predict(new.x)
+    return InvariantRegressor(random_state=seed).fit(*training, units=False).predict(new.x)
 
 
 def _behind_the_remover(training: People, new: People, seed: int) -> np.ndarray:

@@ -160,8 +160,8 @@ class AuditOptions(NamedTuple):
 
 def _in_natural_order(codes: Tensor, names: list) -> tuple[Tensor, list]:
     order = sorted(range(len(names)), key=lambda k: natural_key(names[k]))
-    renumbered = torch.tensor(order).argsort()[codes]
-    return torch.where(codes < 0, -1, renumbered), [names[k] for k in order]
+    places = torch.tensor(order).argsort()[codes]
+    return torch.where(codes < 0, -1, places), [names[k] for k in order]
 
 
 def _of_classes(scores: Tensor, columns: list, labels: Labels, options: AuditOptions) -> Subject:

@@ -23,6 +23,7 @@ from .request import Request
 from wmmd._commands.study import (
     Inputs,
     Plan,
+    changed,
     check_labels,
     fit_and_test,
     run_study,
@@ -75,11 +76,10 @@ def encoded(
 # %% ../../nbs/09_commands/04_fit.ipynb #93e250dc
 def _model(request: Request, is_quantity: bool) -> Any:
     """The estimator that was asked for, still without its encoder."""
-    model: Any = InvariantRegressor() if is_quantity else InvariantClassifier()
+    model = InvariantRegressor() if is_quantity else InvariantClassifier()
     jobs = request.finetune and JobFolder(request.out / "jobs", request.scheduler)
-    given = {"random_state": request.seed, "verbose": request.progress, "finetune": jobs}
-    given |= request.parameters
-    return model.set_params(**{name: given[name] for name in given.keys() & model.get_params()})
+    seed, verbose = request.seed, request.progress
+    return changed(model, random_state=seed, verbose=verbose, finetune=jobs, **request.parameters)
 
 # %% ../../nbs/09_commands/04_fit.ipynb #52eda5a0
 def _check_supported(request: Request, each: Sequence[Labels]) -> None:

@@ -300,7 +300,7 @@ class _Audit:
     def __setstate__(self, state: dict[str, Any]) -> None:
         details = {"kind": None, "share": Interval(), "rows": None} | vars(state["_details"])
         rows, cells = details["rows"], state["cells"]
-        changed = {
+        moved = {
             "variance_share": details["share"],
             "curve_rests_on": details["curve"],
             "cells": cells.assign(errors_differ=cells.get("errors_differ", False)),
@@ -309,7 +309,7 @@ class _Audit:
             "sides": rows and rows.values[-1],
         }
         kind = QuantityAudit if "mean_absolute_error" in state else ClassAudit
-        values = details | state | changed
+        values = details | state | moved
         vars(self).update({own.name: values[own.name] for own in fields(kind)})
         if rows is None:
             vars(self)["performance"] = None

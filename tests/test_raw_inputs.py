@@ -122,7 +122,7 @@ def test_a_module_gets_a_tensor_as_it_is(scans):
     model = wmmd.InvariantClassifier(encoder=small_network(0), estimator=LogisticRegression(C=1e4))
     assert model.fit(pixels, y, site).score(pixels.numpy(), y) > 0.85
     expected = small_network(0).eval()(pixels).flatten(1)
-    torch.testing.assert_close(model.featuriser_(pixels), expected)
+    torch.testing.assert_close(model.featuriser_.transform(pixels), expected)
 
 
 @pytest.mark.parametrize("finetune", [False, True])
@@ -148,7 +148,9 @@ def test_a_sentence_encoder_is_pooled_as_published(notes, tmp_path):
     published.save(str(tmp_path))
     model = wmmd.InvariantClassifier("plain", encoder=tmp_path).fit(*notes)
     texts = ["a dry cough", "a rash"]
-    np.testing.assert_allclose(model.featuriser_(texts), published.encode(texts), atol=1e-5)
+    np.testing.assert_allclose(
+        model.featuriser_.transform(texts), published.encode(texts), atol=1e-5
+    )
     assert not np.allclose(
         published.encode(texts), SentenceTransformer(DEFAULT_ENCODER).encode(texts), atol=1e-2
     )

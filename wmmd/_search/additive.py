@@ -63,7 +63,7 @@ def by_column(labels: Labels) -> list[tuple[Tensor, Labels]]:
 # %% ../../nbs/05_search/12_additive.ipynb #2092b1f0
 def indicators(codes: Tensor, levels: int) -> sparse.csr_array:
     """A column of zeros and ones for each level, from codes shaped (n,) or (n, columns)."""
-    codes = codes.reshape(len(codes), -1)
+    codes = torch.column_stack([codes])
     rows, _ = (codes >= 0).nonzero(as_tuple=True)
     places = rows.int().numpy(), codes[codes >= 0].int().numpy()
     return sparse.csr_array((np.ones(len(rows)), places), shape=(len(codes), levels))

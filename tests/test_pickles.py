@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from wmmd.datasets import patients as draw_patients
 
 HERE = Path(__file__).parent
 PICKLES = sorted(HERE.glob("pickles/*/*.pkl.gz"))
-OTHERS = "unfitted", "loss", "audit", "scan", "remover", "mmd"
+OTHERS = "unfitted", "loss", "audit", "report", "scan", "remover", "mmd"
 MODELS = [path for path in PICKLES if not path.name.startswith(OTHERS)]
 
 
@@ -81,6 +82,12 @@ def test_a_released_audit_keeps_its_parts(name, tmp_path):
     assert pickle.loads(pickle.dumps(found)).as_json().keys() >= set(stored["keys"])
 
 
+def test_a_released_report_gives_its_answers_again(tmp_path):
+    stored = unpickled(HERE / "pickles/90f57a0/report.pkl.gz")
+    stored["report"].save(tmp_path / "report.html")
+    assert replace(stored["report"]).answers == stored["answers"]
+
+
 def test_a_released_scan_remover_and_mmd_open():
     scan, stored, mmd = (
         unpickled(HERE / f"pickles/90f57a0/{name}.pkl.gz") for name in ("scan", "remover", "mmd")
@@ -133,6 +140,24 @@ def test_a_pickle_holds_no_named_backbone_and_none_of_our_parts():
     np.testing.assert_array_equal(
         pickle.loads(data).predict_proba(pictures[:4]), model.predict_proba(pictures[:4])
     )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_pickled_results_name_none_of_our_modules(patients, brief):
+    X, y, site = patients[["marker", "reading"]], patients.diagnosis, patients.site
+    model = wmmd.InvariantClassifier("reweighted", sensitivity=0.9, positive="ill")
+    results = [
+        wmmd.audit(X.reading, y, patients[["site", "ward"]], positive="ill"),
+        wmmd.audit(X.reading, X.marker, site),
+        wmmd.scan(X.reading, y, patients[["site"]]),
+        wmmd.invariance_test(X.to_numpy(), y, site),
+        wmmd.evaluate(model, X, y, site, folds=2),
+        wmmd.rows_to_label(X, y),
+    ]
+    assert results[4].answers  # which it keeps
+    data = pickle.dumps(results, protocol=2)  # which writes a class as "c", its module and its name
+    assert set(re.findall(rb"c(wmmd[\w.]*)\n", data)) == {b"wmmd"}
+    assert repr(pickle.loads(data)) == repr(results)
 
 
 def test_a_pickle_of_a_newer_format_is_refused():

@@ -66,7 +66,8 @@ def test_a_label_with_gaps_gets_the_model_of_its_own_rows(kind, brief, tmp_path)
         for copy in model, wmmd.load(tmp_path), pickle.loads(pickle.dumps(model)):
             assert copy.predict(X)[:, k].tolist() == alone.predict(X).tolist()
             assert copy.estimators_[k].predict(X).tolist() == alone.predict(X).tolist()
-    assert f"{y.columns[0]} is missing in 300 rows, which serve the other labels." in model.notes_
+    note = f"{y.columns[0]} is missing in 300 of {len(y):,} rows, which serve the other labels."
+    assert note in model.notes_
     if kind.task == "classification":
         assert [p.shape[1] for p in model.predict_proba(X)] == [2, 3]
         is_right = (y == model.predict(X)) | y.isna()

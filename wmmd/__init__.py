@@ -41,6 +41,20 @@ _HOMES = {
     "InvariantRegressor": "_estimators.regressor",
     "ShortcutRemover": "_estimators.remover",
     "load": "_estimators.classifier",
+    # Results and their parts, which are not public. Pickles find them here.
+    "ClassAudit": "_audit.any_scores",
+    "QuantityAudit": "_audit.any_scores",
+    "AuditedRows": "_audit.verdict",
+    "Scan": "_audit.shortcuts",
+    "Report": "_audit.report",
+    "Comparison": "_audit.answers",
+    "RowsToLabel": "_commands.label",
+    "InvarianceResult": "method.invariance",
+    "Interval": "_search.contrasts",
+    "OperatingPoint": "_search.correction",
+    "Labels": "_inputs.labels",
+    "Roles": "_inputs.labels",
+    "AuxColumn": "_inputs.labels",
 }
 _all_ = [
     "mmd2",
@@ -69,7 +83,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*_HOMES, "datasets"])
+    return sorted([*_all_, "datasets"])
 
 # %% ../nbs/index.ipynb #c2364e37
 _IN_OLD_PICKLES = {
@@ -77,6 +91,10 @@ _IN_OLD_PICKLES = {
     "_audit.quantities": "QuantityAudit",
     "_audit.scan": "Scan",
     "_audit.share": "Interval",
+    "_report": "",
+    "_report.answers": "Comparison",
+    "_report.report": "Report",
+    "_search.operating_point": "OperatingPoint",
     "app": "",
     "app.audit": "Audit _Details",
     "app.estimator": "InvariantClassifier",

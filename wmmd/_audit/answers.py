@@ -333,6 +333,8 @@ def by_part(audits: Mapping[str, Assessment]) -> dict[str, Mapping[str, Assessme
 class Comparison:
     """The last of some models against the others, which scored the same rows, in sentences."""
 
+    __module__ = "wmmd"  # the name that pickles hold
+
     removal: list[str]
     cost: list[str]
     leads: dict[str, str]  # of the baselines that did better

@@ -298,9 +298,13 @@ class Audit(Assessment):
 class ClassAudit(Audit, ClassAssessment):
     """An `Audit` with `auroc`, `worst_group_accuracy`, `curve` and `performance`."""
 
+    __module__ = "wmmd"  # the name that pickles hold
+
 
 class QuantityAudit(Audit, QuantityAssessment):
     """An `Audit` with `mean_absolute_error` and `share`."""
+
+    __module__ = "wmmd"  # the name that pickles hold
 
 
 def as_audit(found: Assessment) -> Audit:

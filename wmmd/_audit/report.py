@@ -206,6 +206,8 @@ _CARD = """<div class="tex2jax_ignore mathjax_ignore">{{ first_screen(answers) }
 class Report:
     """What a fit or an audit found. The last of `audits` is the model in question."""
 
+    __module__ = "wmmd"  # the name that pickles hold
+
     title: str
     audits: dict[str, Audit]
     notes: list[str]

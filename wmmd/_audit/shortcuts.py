@@ -40,6 +40,8 @@ class Scan(Suspects):
     any that were measured.
     """
 
+    __module__ = "wmmd"  # the name that pickles hold
+
     def plot(self) -> "Figure":
         """Each column's effects and its link to the label, with their intervals."""
         from wmmd._audit.page import scan_chart

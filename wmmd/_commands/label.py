@@ -35,6 +35,8 @@ from ..method.weights import seeded
 class RowsToLabel(np.ndarray):
     """Positions of rows, which a notebook shows as a gallery."""
 
+    __module__ = "wmmd"  # the name that pickles hold
+
     gallery: Callable[[], str] | None = None
 
     def _repr_html_(self) -> str | None:

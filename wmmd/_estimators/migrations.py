@@ -23,7 +23,6 @@ import torch
 from torch import Tensor, nn
 
 from .._audit.any_scores import ClassAudit, QuantityAudit
-from .._audit.shortcuts import Scan
 from .._audit.verdict import AuditedRows
 from wmmd._inputs.backbones import (
     Backbone,
@@ -337,8 +336,6 @@ _OLD_CLASSES: dict[str, type] = {
     "Details": _Record,
     "_Details": _Record,
     "_Roles": Roles,
-    "Interval": Interval,
-    "Scan": Scan,
     "Objective": Objective,
     "Readout": Readout,
     "_Forest": TreeEnsemble,

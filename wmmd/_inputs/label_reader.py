@@ -338,9 +338,8 @@ def _rows_with_a_label(columns: Sequence[pd.Series], reading: Reading) -> np.nda
         reading.say(f"{left_out:,} of {len(has_any):,} rows have no label, and were left out.")
     for cells in columns:
         if lacking := cells[has_any].isna().sum():
-            reading.say(
-                f"{cells.name} is missing in {lacking:,} rows, which serve the other labels."
-            )
+            rows = f"{lacking:,} of {has_any.sum():,} rows"
+            reading.say(f"{cells.name} is missing in {rows}, which serve the other labels.")
     return np.flatnonzero(has_any)
 
 # %% ../../nbs/06_inputs/07_label_reader.ipynb #213c5d52

@@ -43,6 +43,8 @@ def encode(name: str, values: Any) -> tuple[Tensor, list]:
 class Roles:
     """What the user calls things."""
 
+    __module__ = "wmmd"  # the name that pickles hold
+
     label: str = "label"
     aux: str = "group"
     units: str = "rows"  # what is counted
@@ -59,6 +61,7 @@ class Roles:
 
 # %% ../../nbs/06_inputs/05_labels.ipynb #677b9642
 class AuxColumn(NamedTuple):
+    __module__ = "wmmd"  # the name that pickles hold
     name: str
     aux: Tensor  # each row's group, or -1
     groups: list
@@ -76,6 +79,8 @@ def renumbered(codes: Tensor, names: list) -> tuple[Tensor, list]:
 @dataclass(frozen=True)
 class Labels:
     """Each row's class, group and unit, as numbers. -1 is unknown, and so is NaN in a quantity."""
+
+    __module__ = "wmmd"  # the name that pickles hold
 
     y: Tensor
     aux: Tensor

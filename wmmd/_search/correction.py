@@ -255,6 +255,7 @@ def strength_path(
 
 # %% ../../nbs/05_search/03_correction.ipynb #045e3b7e
 class OperatingPoint(NamedTuple):
+    __module__ = "wmmd"  # the name that pickles hold
     measure: str  # "sensitivity" or "specificity"
     target: float
 

@@ -307,6 +307,8 @@ _EFFECT_OF_ONE_SD = 0.44  # of a gap of one standard deviation in one score
 class InvarianceResult:
     """The outcome of `invariance_test`."""
 
+    __module__ = "wmmd"  # the name that pickles hold
+
     statistic: float
     pvalue: float
     effect_size: float

@@ -358,11 +358,12 @@ def summarise_findings(found: Findings, roles: Roles) -> str:
 class AuditedRows(NamedTuple):
     """What was audited, which a comparison with another model needs."""
 
-    __module__ = "wmmd"  # the name that pickles hold
-
     scores: Tensor  # (n, classes), or (n, 1) for a quantity
     predicted: Tensor
     labels: Labels
+
+
+AuditedRows.__module__ = "wmmd"  # the name that pickles hold
 
 # %% ../../nbs/08_audit/02_verdict.ipynb #f6b92ced
 @dataclass(frozen=True, kw_only=True, repr=False)

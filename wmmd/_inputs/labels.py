@@ -61,10 +61,12 @@ class Roles:
 
 # %% ../../nbs/06_inputs/05_labels.ipynb #677b9642
 class AuxColumn(NamedTuple):
-    __module__ = "wmmd"  # the name that pickles hold
     name: str
     aux: Tensor  # each row's group, or -1
     groups: list
+
+
+AuxColumn.__module__ = "wmmd"  # the name that pickles hold
 
 # %% ../../nbs/06_inputs/05_labels.ipynb #06c22ce5
 MAX_CELLS = 1000

@@ -141,11 +141,12 @@ def chance_gaps(values: np.ndarray, contrasts: Contrasts, unit: Tensor | None) -
 class Interval(NamedTuple):
     """An estimate, and its 95% interval."""
 
-    __module__ = "wmmd"  # the name that pickles hold
-
     estimate: float = np.nan
     low: float = np.nan
     high: float = np.nan
+
+
+Interval.__module__ = "wmmd"  # the name that pickles hold
 
 
 def cell_contrasts(labels: Labels) -> Contrasts:

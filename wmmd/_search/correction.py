@@ -255,9 +255,11 @@ def strength_path(
 
 # %% ../../nbs/05_search/03_correction.ipynb #045e3b7e
 class OperatingPoint(NamedTuple):
-    __module__ = "wmmd"  # the name that pickles hold
     measure: str  # "sensitivity" or "specificity"
     target: float
+
+
+OperatingPoint.__module__ = "wmmd"  # the name that pickles hold
 
 
 _MARGIN = 1e-6  # of a logit: keeps the k-th row, and all that tie with it, on the right side

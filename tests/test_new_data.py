@@ -202,7 +202,7 @@ def test_a_column_that_is_not_read_is_not_held_to_training(X, patients):
         model.predict(X.drop(columns="dose"))
 
 
-def test_texts_that_are_empty_or_cut_short_are_counted(patients):
+def test_empty_texts_are_counted(patients):
     y, aux = patients.diagnosis[:80], patients.site[:80]
     notes = pd.Series([f"The patient is {label}." for label in y])
     long = "This form is private. " * 80 + notes
@@ -210,7 +210,7 @@ def test_texts_that_are_empty_or_cut_short_are_counted(patients):
     with pytest.warns(UserWarning, match="2 of 80 training texts are empty"):
         model.fit(notes.mask(notes.index < 2), y, aux)
     assert "2 of 80 training texts are empty." in model.notes_
-    with pytest.warns(UserWarning, match="(?s)9 of 12 rows are empty.*3 of 12 rows are too long"):
+    with pytest.warns(UserWarning, match="9 of 12 rows are empty"):
         model.predict([*long[:3], *[" "] * 9])
     with warnings.catch_warnings(action="error"):
-        model.predict(["", *notes[:40]])
+        model.predict(["", *notes[:40], *long[:3]])

@@ -327,9 +327,6 @@ class ImageFeaturiser(EncoderFeaturiser):
         return {"source": about["source"] | own}, tensors
 
 # %% ../../nbs/06_inputs/13_encoders.ipynb #60a42ef1
-_TEXT_FAULTS = {"empty": "are empty", "cut": "are too long for the encoder, and are cut short"}
-
-
 @dataclass
 class TextFeaturiser(EncoderFeaturiser):
     """Strings, through a sentence encoder."""
@@ -340,11 +337,13 @@ class TextFeaturiser(EncoderFeaturiser):
     kind = "text"
     takes = (str,)
     learning_rate = 3e-5  # a transformer forgets its pretraining at the usual rate
+    reader: ClassVar[type[TextEncoder]] = TextEncoder
+    faults: ClassVar[dict[str, str]] = {"empty": "are empty"}
 
     @cached_property
     def network(self) -> TextEncoder:
         named = isinstance(self.source, str)
-        network = TextEncoder(load_published(str(self.source)) if named else self._module())
+        network = self.reader(load_published(str(self.source)) if named else self._module())
         if named:
             self._hold_to(text_fingerprint(network))
         self._restored(network)
@@ -352,8 +351,7 @@ class TextFeaturiser(EncoderFeaturiser):
         return network
 
     def _faults(self, texts: list[str]) -> dict[str, np.ndarray]:
-        is_empty = np.array([not fold(text) for text in texts])
-        return {"empty": is_empty, "cut": self.network.is_cut(texts)}
+        return {"empty": np.array([not fold(text) for text in texts])}
 
     def fit(self, parts: Sequence[Any]) -> Self:
         if not (texts := [text for part in parts if isinstance(part, list) for text in part]):
@@ -364,16 +362,16 @@ class TextFeaturiser(EncoderFeaturiser):
         return fitted
 
     def check(self, inputs: Any, score: Callable[[Any], Tensor] | None = None) -> list[Mismatch]:
-        counts = self.counts or {"empty": 0, "cut": 0, "all": 1}
+        counts = self.counts or {"all": 1}
         found = []
         for fault, rows in (self._faults(inputs) if isinstance(inputs, list) else {}).items():
-            usual = counts[fault] / counts["all"]
+            usual = counts.get(fault, 0) / counts["all"]
             if (
                 exceeds_training(rows, usual, counts["all"], FALSE_ALARMS / 2)
                 if usual
                 else rows.any()
             ):
-                message = describe_rows(rows, _TEXT_FAULTS[fault], pd.RangeIndex(len(rows)))
+                message = describe_rows(rows, self.faults[fault], pd.RangeIndex(len(rows)))
                 found.append(Mismatch(f"texts: {message}", rows.mean() - usual))
         return found
 
@@ -381,7 +379,7 @@ class TextFeaturiser(EncoderFeaturiser):
         counts = self.counts or {}
         return [
             f"{counts[fault]:,} of {counts['all']:,} training texts {what}."
-            for fault, what in _TEXT_FAULTS.items()
+            for fault, what in self.faults.items()
             if counts.get(fault)
         ]
 

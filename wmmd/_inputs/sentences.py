@@ -6,6 +6,7 @@
 __all__ = ['DEFAULT_ENCODER', 'load_published', 'are_cut', 'text_fingerprint', 'TextEncoder']
 
 # %% ../../nbs/06_inputs/12_sentences.ipynb #78d30a56
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,19 @@ def text_fingerprint(model: nn.Module) -> str:
     # A missing pooler is drawn at random, and is not used.
     return digest({k: v for k, v in model.state_dict().items() if "pooler" not in k})
 
+# %% ../../nbs/06_inputs/12_sentences.ipynb #0c697985
+_BREAKS = r"[.!?]\s|[。\n]", r"\s"
+
+
+def _halves(text: str) -> tuple[str, str]:
+    middle, third = len(text) // 2, len(text) // 3
+    for pattern in _BREAKS:
+        ends = [found.end() for found in re.compile(pattern).finditer(text, third, 2 * third)]
+        if ends:
+            middle = min(ends, key=lambda end: abs(2 * end - len(text)))
+            break
+    return text[:middle], text[middle:]
+
 # %% ../../nbs/06_inputs/12_sentences.ipynb #524eca55
 _ALWAYS_MASKED = "wmmd_sdpa"
 
@@ -70,9 +84,17 @@ class TextEncoder(nn.Module):
         self.model = model
 
     def embed(self, texts: Sequence[str], progress: bool = False) -> Tensor:
-        place = {text: k for k, text in enumerate(sorted(set(texts)))}
+        each = [self.pieces(text) for text in texts]
+        place = {piece: k for k, piece in enumerate(sorted(set().union(*each)))}
         vectors = self.model.to(best_device()).encode(list(place), show_progress_bar=progress)
-        return torch.from_numpy(vectors).float()[[place[text] for text in texts]]
+        means = np.stack([vectors[[place[piece] for piece in own]].mean(0) for own in each])
+        return torch.from_numpy(means).float()
+
+    def pieces(self, text: str) -> list[str]:
+        """The text, in parts that the model reads whole."""
+        if len(text) < 2 or not self.is_cut([text])[0]:
+            return [text]
+        return [piece for half in _halves(text) for piece in self.pieces(half)]
 
     @property
     def prompt(self) -> str | None:
@@ -88,13 +110,17 @@ class TextEncoder(nn.Module):
         return are_cut(self.model.tokenizer, prompted, self.model.max_seq_length)
 
     def tokens(self, texts: Sequence[str]) -> Tensor:
-        found = self.model.preprocess(list(texts), prompt=self.prompt)
-        return found["input_ids"].masked_fill(found["attention_mask"] == 0, -1)
+        """Shaped (texts, pieces, tokens)."""
+        each = [self.pieces(text) for text in texts]
+        found = self.model.preprocess([piece for own in each for piece in own], prompt=self.prompt)
+        tokens = found["input_ids"].int().masked_fill(found["attention_mask"] == 0, -1)
+        return nn.utils.rnn.pad_sequence(tokens.split(list(map(len, each))), True, -1)
 
     @staticmethod
     def trimmed(tokens: Tensor) -> Tensor:
-        """The batch without the columns that are padding for all of its texts."""
-        return tokens[:, (tokens >= 0).any(0)]
+        """The batch without the pieces and the columns that are padding for all of its texts."""
+        is_used = (tokens >= 0).any(0)
+        return tokens[:, is_used.any(1)][..., is_used.any(0)]
 
     def prepare_training(self) -> Callable[[Tensor], Tensor]:
         """See that no step will wait for a card, and return the trainer's `collate`."""
@@ -103,11 +129,20 @@ class TextEncoder(nn.Module):
         return self.trimmed
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if tokens.is_cpu or not self.training:  # on a card, the trainer has trimmed them
-            tokens = self.trimmed(tokens)
-        batch = {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
+        is_piece = (tokens >= 0).any(2, keepdim=True)
+        if tokens.is_cpu or not self.training:
+            found = self._vectors(self.trimmed(tokens[is_piece[..., 0]][None])[0])
+            vectors = found.new_zeros(*tokens.shape[:2], found.shape[1])
+            vectors = vectors.masked_scatter(is_piece, found)
+        else:  # the trainer has trimmed them, and to pick out the pieces would wait for the card
+            found = self._vectors(tokens.where(is_piece, 0).flatten(0, 1))
+            vectors = found.unflatten(0, tokens.shape[:2]) * is_piece
+        means = vectors.sum(1) / is_piece.sum(1).clamp_min(1)
+        return nn.functional.normalize(means) if self.has_unit_length else means
+
+    def _vectors(self, tokens: Tensor) -> Tensor:
+        batch = {"input_ids": tokens.clamp_min(0).long(), "attention_mask": (tokens >= 0).long()}
         # What is the same for all texts, such as the prompt's length, comes from any one.
         shared = self.model.preprocess(["a"], prompt=self.prompt)
         batch |= {name: value for name, value in shared.items() if not isinstance(value, Tensor)}
-        vectors = self.model(batch)["sentence_embedding"][:, : self.model.truncate_dim]
-        return nn.functional.normalize(vectors) if self.has_unit_length else vectors
+        return self.model(batch)["sentence_embedding"][:, : self.model.truncate_dim]

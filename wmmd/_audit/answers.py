@@ -17,7 +17,7 @@ import pandas as pd
 import torch
 
 from .classes import ClassAssessment, Estimate, auroc_estimate, mean_estimate
-from .effects import comparable_scores, share_removed
+from .effects import share_removed
 from wmmd._audit.verdict import (
     Assessment,
     describe_share,
@@ -26,7 +26,7 @@ from wmmd._audit.verdict import (
     short_cells,
 )
 from .._inputs.values import list_names
-from .._search.contrasts import Interval
+from .._search.contrasts import comparable_scores
 from .._search.correction import OperatingPoint
 from ..method.metrics import SHIFTS
 from ..method.weights import even_weights
@@ -173,7 +173,7 @@ def _leaning(found: Assessment) -> list[str]:
             f"No. Among {roles.units} with the same {roles.label}, every {roles.aux} is scored alike, to"
             f" within {tolerance:g} standard deviations."
         ]
-    share = describe_share(found.variance_share, roles)
+    share = describe_share(found.variance_share, roles, found.rows.labels.fold is not None)
     if found.verdict == "unclear":
         return [f"No leak shows, but these {roles.units} can't rule out a small one.", *share]
     if found.kind == "separation":
@@ -203,19 +203,7 @@ class Circumstances:
     untested: int = 0  # rows that served only for training
     suspects: Sequence[str] = ()  # columns that give the aux away, and that the model relies on
     is_held_back: bool = False  # by another method than the default, or a strength below 1
-    in_a_fold: Interval = Interval()  # the share that aux explains within one fold
     sample_caution: str | None = None  # if the rows with an aux are no fair sample
-
-
-def _pooling_caution(found: Assessment, known: Circumstances) -> list[str]:
-    """A sentence, if one model leaks more than the folds do together, beyond either interval."""
-    share, low, high = known.in_a_fold
-    if not (low > max(0, found.variance_share.estimate) or share > found.variance_share.high):
-        return []
-    return [
-        f"But that pools the folds' models, whose own leaks cancel. Within one model,"
-        f" {found.roles.aux} explains {share:.1%} ({low:.1%} to {high:.1%}): expect that of the final one."
-    ]
 
 # %% ../../nbs/08_audit/10_answers.ipynb #b94b0eec
 def _rarest_exception(found: Assessment) -> pd.Series:
@@ -265,16 +253,14 @@ def _after_separation(found: Assessment) -> list[str]:
     ]
 
 # %% ../../nbs/08_audit/10_answers.ipynb #a34ed950
-def _after_unclear(found: Assessment, known: Circumstances) -> list[str]:
+def _after_unclear(found: Assessment) -> list[str]:
     roles, cells, tolerance = found.roles, found.cells, found.tolerance
     if found.test is None:
         return [f"Test it on {roles.units} among whom one {roles.label} occurs in several groups."]
     if has_many_small_groups(cells):
         bound = tolerance**2 / (1 + tolerance**2)
         step = f"More {roles.units} in the groups that you have would narrow it: the tolerance allows {bound:.1%}."
-        if _pooling_caution(found, known):
-            step = f"Give the figure for one model too. More {roles.units} in each group would shrink it."
-        elif found.variance_share.high < bound:
+        if found.variance_share.high < bound:
             step = (
                 f"It is under the {bound:.1%} that the tolerance allows for a typical {roles.aux}."
             )
@@ -311,7 +297,7 @@ def _next_steps(found: Assessment, known: Circumstances, leaders: Sequence[str])
     if found.verdict == "leaks":
         return steps + _after_a_shortcut(found, known)
     if found.verdict == "unclear":
-        steps += _after_unclear(found, known)
+        steps += _after_unclear(found)
     else:
         steps.append("Use it, and audit it again on later rows.")
     if found.cells["aux"].nunique() > 2:
@@ -372,7 +358,6 @@ def answers(
             *preface,
             *_leaning(found),
             *comparison.removal,
-            *_pooling_caution(found, known),
         ],
         "What did removing it cost?": [*comparison.cost, *comparison.leads.values()],
         "What next?": _next_steps(found, known, list(comparison.leads)),

@@ -18,7 +18,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from .effects import accuracy_intervals, comparable_scores, wilson
+from .effects import accuracy_intervals, wilson
 from wmmd._audit.verdict import (
     SHIFT_TOLERANCE,
     Assessment,
@@ -30,7 +30,7 @@ from wmmd._audit.verdict import (
 )
 from .._inputs.labels import Labels
 from .._inputs.values import list_names
-from .._search.contrasts import Interval, cell_contrasts, variance_share
+from .._search.contrasts import Interval, cell_contrasts, comparable_scores, variance_share
 from .._search.missing_aux import is_fair_sample
 from wmmd._search.worst_shift import (
     MIN_WORST_UNITS,

@@ -17,14 +17,13 @@ from scipy import sparse
 from torch import Tensor
 
 from .classes import audit_scores
-from .effects import comparable_scores
 from .quantity import audit_quantity
-from .verdict import SHIFT_TOLERANCE, Assessment
+from .verdict import SHIFT_TOLERANCE, Assessment, describe_share
 from .._inputs.groups import quantile_bins
 from .._inputs.labels import MAX_CELLS, Labels, Roles, encode
 from .._inputs.values import list_names
 from .._search.additive import indicators
-from .._search.contrasts import Contrasts
+from .._search.contrasts import Contrasts, FoldShares, comparable_scores
 
 # %% ../../nbs/08_audit/05_parts.ipynb #712174f3
 class Subject(NamedTuple):
@@ -80,6 +79,22 @@ def _is_sure_leak(found: Assessment, looks: int) -> bool:
     by_test = found.test is not None and found.test.pvalue <= level
     return found.verdict == "leaks" and bool(by_errors or by_test)
 
+# %% ../../nbs/08_audit/05_parts.ipynb #cdda3b35
+def _of_one_model(found: Assessment, labels: Labels, scores: Tensor) -> Assessment:
+    (share,) = FoldShares(labels)(scores)
+    if np.isnan(share.estimate):
+        return found
+    allowed = found.tolerance**2 / (1 + found.tolerance**2)
+    said = "The table pools the folds' models, whose leaks cancel."
+    summary = " ".join([*describe_share(share, labels.roles, in_folds=True), said])
+    if found.verdict != "leaks" and share.low > 0 and share.estimate > allowed / 2:
+        found = replace(found, verdict="leaks", kind="shortcut", summary=summary)
+    elif found.verdict == "clear" and share.high > allowed:
+        found = replace(found, verdict="unclear", summary=summary)
+    elif pooled := describe_share(found.variance_share, labels.roles):
+        found = replace(found, summary=found.summary.replace(pooled[0], summary))
+    return replace(found, variance_share=share)
+
 # %% ../../nbs/08_audit/05_parts.ipynb #8dae85da
 def assess_part(
     part: Subject, looks: int, seed: int | None = 0, tolerance: float = SHIFT_TOLERANCE
@@ -88,8 +103,12 @@ def assess_part(
 
     def under(labels: Labels, training: Labels | None = None) -> Assessment:
         if labels.is_quantity:
-            return audit_quantity(part.predicted, labels, seed, tolerance, looks)
-        return audit_scores(part.scores, part.predicted, labels, seed, tolerance, looks, training)
+            found: Assessment = audit_quantity(part.predicted, labels, seed, tolerance, looks)
+        else:
+            found = audit_scores(
+                part.scores, part.predicted, labels, seed, tolerance, looks, training
+            )
+        return found if labels.fold is None else _of_one_model(found, labels, part.scores)
 
     found = under(part.labels, part.training)
     for finer in _in_finer_bins(part.labels) if found.verdict == "clear" else ():
@@ -128,9 +147,13 @@ def _by_verdict(parts: dict[str, Assessment]) -> list[str]:
     return [f"{_OUTCOMES[v]} for {list_names(names, 20)}." for v, names in named.items() if names]
 
 
-def _gravity(part: Assessment) -> tuple[int, float]:
+def _gravity(part: Assessment) -> tuple[int, float, float]:
     _, low, high = np.nan_to_num(part.gap, nan=0)
-    return -list(_OUTCOMES).index(part.verdict), max(low, -high)
+    return (
+        -list(_OUTCOMES).index(part.verdict),
+        np.fmax(0, part.variance_share.estimate),
+        max(low, -high),
+    )
 
 
 def _combined(parts: dict[str, Assessment], roles: Roles, more: Sequence[str]) -> Assessment:

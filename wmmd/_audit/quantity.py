@@ -15,7 +15,7 @@ import torch
 from scipy import sparse, stats
 from torch import Tensor
 
-from .effects import Shifts, normal_scores
+from .effects import Shifts
 from wmmd._audit.verdict import (
     KINDS,
     SHIFT_TOLERANCE,
@@ -32,7 +32,7 @@ from wmmd._audit.verdict import (
 from .._inputs.labels import Labels, Roles
 from .._inputs.values import list_names
 from .._search.additive import indicators
-from .._search.contrasts import Contrasts, bands, overlap_notes, variance_share
+from .._search.contrasts import Contrasts, bands, normal_scores, overlap_notes, variance_share
 from ..method.invariance import MIN_UNITS, Clusters
 from ..method.metrics import SHIFTS
 from ..method.selection import LEVEL
@@ -55,7 +55,7 @@ def standardised_scores(scores: Tensor, labels: Labels) -> tuple[np.ndarray, Con
     band = _narrow_bands(labels).numpy()
     means = pd.DataFrame({"y": y, "square": squares}).groupby(band).mean()
     spread = np.interp(y, means["y"], means["square"] ** 0.5).clip(_MIN_SPREAD)
-    return s.numpy() / spread, Contrasts.of(labels, 1 / spread)
+    return s.numpy() / spread, Contrasts.of(labels, row_scale=1 / spread)
 
 # %% ../../nbs/08_audit/04_quantity.ipynb #8ec2b6ec
 def _variance(

@@ -221,7 +221,6 @@ class Report:
     reliance: pd.DataFrame | None = None  # of the model, on each column
     point: OperatingPoint | None = None  # that every model was set for
     untested: int = 0  # rows that served only for training
-    in_a_fold: Interval = Interval()  # the share that aux explains within one fold
     settings: dict[str, str] = field(default_factory=dict)  # that would make it again
     sample_caution: str | None = None  # if the rows with an aux are no fair sample
 
@@ -245,7 +244,6 @@ class Report:
         known = Circumstances(
             is_fit=len(self.audits) > 1 or self.candidates is not None,
             untested=self.untested,
-            in_a_fold=self.in_a_fold,
             sample_caution=self.sample_caution,
             suspects=_to_ask_about(self.carriers, self.reliance),
             is_held_back=self.candidates is not None
@@ -345,12 +343,15 @@ def _metrics(report: Report) -> dict:
     def records(table: pd.DataFrame | None) -> list[dict]:
         return [] if table is None else table.to_dict("records")
 
+    is_folded = report.subject.rows.labels.fold is not None
     metrics = {
         "verdict": report.subject.verdict,
         "summary": report.subject.summary,
         "kind": report.subject.kind,
         "answers": report.answers,
-        "variance_share_in_a_fold": report.in_a_fold._asdict(),
+        "variance_share_in_a_fold": (
+            report.subject.variance_share if is_folded else Interval()
+        )._asdict(),
         "comparison": report.comparison,
         "reliance": records(report.reliance),
         "settings": with_version(report.settings),

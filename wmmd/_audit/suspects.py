@@ -19,12 +19,11 @@ from torch import Tensor
 
 from .candidates import ScanColumn
 from .classes import are_logits
-from .effects import normal_scores
 from .quantity import standardised_scores
 from .._inputs.labels import Labels
 from .._inputs.values import list_names
 from .._search.additive import indicators
-from .._search.contrasts import Interval, share_interval
+from .._search.contrasts import Interval, normal_scores, share_interval
 
 # %% ../../nbs/08_audit/08_suspects.ipynb #3bab360a
 def _variances(

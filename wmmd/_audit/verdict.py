@@ -18,10 +18,10 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from .effects import Kind, Shifts, cell_shifts, error_gaps, leak_kind, normal_scores
+from .effects import Kind, Shifts, cell_shifts, error_gaps, leak_kind
 from .._inputs.labels import Labels, Roles
 from .._inputs.values import list_names
-from .._search.contrasts import Interval
+from .._search.contrasts import Interval, normal_scores
 from wmmd.method.invariance import (
     LINEAR_VIEW,
     InvarianceResult,
@@ -279,13 +279,13 @@ def has_many_small_groups(cells: pd.DataFrame) -> bool:
     return cells["aux"][short_cells(cells)].nunique() >= _MANY_GROUPS
 
 
-def describe_share(share: Interval, roles: Roles) -> list[str]:
+def describe_share(share: Interval, roles: Roles, in_folds: bool = False) -> list[str]:
     """One sentence, or none if there is no share."""
     if np.isnan(share.estimate):
         return []
     return [
         f"Given {roles.label}, {roles.aux} explains {max(0, share.estimate):.1%} of the scores'"
-        f" variance (95% interval {share.low:.1%} to {share.high:.1%})."
+        f" variance{' in one fitted model' * in_folds} (95% interval {share.low:.1%} to {share.high:.1%})."
     ]
 
 

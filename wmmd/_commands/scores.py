@@ -33,7 +33,7 @@ def _added_columns(model: Any, x: Any, allow_mismatch: bool) -> dict[str, Any]:
     predictions, probabilities = {}, {}
     suffixes = [f"_{name}" for name in label_names(model)] or [""]
     each = zip(suffixes, each_label(model), predict_each(model, x, allow_mismatch), strict=True)
-    for suffix, member, (values, p) in each:
+    for suffix, member, (values, p, _) in each:
         predictions[f"prediction{suffix}"] = values
         if p is None:
             continue

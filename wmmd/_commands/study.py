@@ -17,11 +17,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 from torch import Tensor
 
 from .._audit.any_scores import Audit, as_audit
-from .._audit.effects import comparable_scores
 from .._audit.parts import Subject, assess_part, assess_subjects, parts_of
 from .._audit.report import MAX_SHUFFLED, Report, Tested, proxy_features, reliance
 from .table import joint_strata
@@ -55,9 +53,10 @@ from .._inputs.labels import AuxColumn, Labels, renumbered
 from .._inputs.values import TEST, TRAIN, VALIDATION, Reading, list_names
 from .._plumbing.device import using_device
 from .._search.additive import additive, with_aux_mode
-from .._search.contrasts import Interval, bands, cell_contrasts, variance_share
+from wmmd._search.contrasts import (
+    bands,
+)
 from .._search.methods import method_named
-from ..method.selection import LEVEL
 from ..method.weights import seeded, stratified_folds
 
 # %% ../../nbs/09_commands/03_study.ipynb #1f26e60e
@@ -83,6 +82,12 @@ class Plan:
         return np.concatenate([np.flatnonzero(split == TEST) for split in self.splits])
 
     @property
+    def fold(self) -> Tensor | None:
+        """The split in which each row of `test` is tested, if there are several."""
+        sizes = torch.tensor([int((split == TEST).sum()) for split in self.splits])
+        return torch.repeat_interleave(sizes) if self.is_folded else None
+
+    @property
     def is_folded(self) -> bool:
         return len(self.splits) > 1
 
@@ -102,7 +107,7 @@ def with_baselines(model: Any) -> dict[str, Any]:
     """The baselines and, last, the model."""
     is_tuned = getattr(model, "finetune", False)
     names = ["plain"] if isinstance(model, InvariantRegressor) else ["plain", "reweighted"]
-    frozen = changed(model, strength=1.0, finetune=False, class_prior=None)
+    frozen = changed(model, strength=1.0, finetune=False)
     baselines = {
         f"{name} (frozen)" if is_tuned else name: changed(frozen, method=name)
         for name in names
@@ -265,8 +270,7 @@ def out_of_fold(model: Any, inputs: Inputs, each: Sequence[Labels], plan: Plan) 
     """The scores and predictions of `plan.test`, for each label."""
     if not plan.is_folded:
         return fit_and_test(model, inputs, each, plan.final)
-    prior = getattr(model, "class_prior", None)
-    twin = changed(model, class_prior="train" if prior is None else prior)
+    twin = changed(model)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         folds = [fit_and_test(twin, inputs, each, split) for split in plan.splits]
     return [
@@ -282,26 +286,11 @@ def _audit(each: Sequence[Labels], tested: Sequence[Tested], plan: Plan, seed: A
             labels[plan.test],
             labels[labels.has_label & torch.tensor(plan.final == TRAIN)],
         )
-        known = test.has_label
+        known, test = test.has_label, replace(test, fold=plan.fold)
         subjects.append(Subject(test[known], scores[known], predicted[known], training))
     return as_audit(assess_subjects(subjects, partial(assess_part, seed=seed)))
 
 # %% ../../nbs/09_commands/03_study.ipynb #45d4fced
-def _share_in_a_fold(found: Audit, plan: Plan) -> Interval:
-    """The share that aux explains of one model's scores: its mean over the folds."""
-    if not plan.is_folded or found.parts:
-        return Interval()
-    sizes = torch.tensor([int((split == TEST).sum()) for split in plan.splits])
-    fold, shares = torch.repeat_interleave(sizes), pd.Series(np.nan, range(len(sizes)))
-    for k in shares.index:
-        kept = (fold == k) & (found.rows.labels.aux >= 0)
-        if len(labels := found.rows.labels[kept]) > 1:
-            z = comparable_scores(found.rows.scores[kept], labels)
-            shares[k] = variance_share(z, cell_contrasts(labels), labels.unit).estimate
-    margin = stats.t.isf(LEVEL / 2, shares.count() - 1) * shares.sem()
-    return Interval(*np.clip(shares.mean() + np.array([0, -margin, margin]), 0, 1).tolist())
-
-
 def _how_tested(plan: Plan) -> str:
     if not plan.is_folded:
         return "The scores are those of the test rows, on which nothing was trained or chosen."
@@ -418,7 +407,6 @@ def run_study(
         strength=model.strength,
         point=operating_point(model),
         untested=len(plan.final) - len(plan.test),
-        in_a_fold=_share_in_a_fold(audits[model.method], plan),
         settings={"seed": str(model.random_state), **_threshold(model, each)},
         sample_caution=_sample_caution(audits, aux, is_from_sheet),
     )

@@ -168,18 +168,56 @@ def _inputs_at(parts: Sequence[_Part], rows: np.ndarray) -> Any:
     return concatenate_rows(pieces)
 
 
+def _weights(sample_weight: Any, rows: int) -> np.ndarray:
+    weights = np.array(as_numpy(as_pandas(sample_weight)), float)
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight must have the shape ({rows},), not {weights.shape}")
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
+        raise ValueError("sample_weight must be finite, not negative, and not all zero")
+    return weights / weights[weights > 0].mean()
+
+
+def _weighted_roles(
+    given: list, weights: np.ndarray, options: LabelOptions, reading: Reading
+) -> tuple[list[Labels], np.ndarray, Sequence]:
+    """`read_roles`, as if the rows of weight zero had not been given."""
+    used = np.flatnonzero(weights)
+    if len(used) < len(weights):
+        given = [
+            own
+            if own is None or own is False or row_count(own) != len(weights)
+            else take_rows(as_numpy(as_pandas(own)), used)
+            for own in given
+        ]
+    X, y, aux, units = given
+    each, rows, unit_columns = read_roles(X, y, aux, units, options, reading)
+    own = torch.from_numpy(weights[used[rows]])
+    return [replace(data, sample_weight=own) for data in each], used[rows], unit_columns
+
+
 def read_arguments(
-    X: Any, y: Any, aux: Any, validation: Any, units: Any, options: LabelOptions, reading: Reading
+    X: Any,
+    y: Any,
+    aux: Any,
+    validation: Any,
+    units: Any,
+    options: LabelOptions,
+    reading: Reading,
+    sample_weight: Any = None,
 ) -> Arguments:
     parts, is_held = _parts(X, y, aux, validation)
     units = collected(units)
+    over_all = {"units": units, "sample_weight": sample_weight} if len(parts) == 1 else {}
     for part in parts:
-        check_indexes(
-            **part._asdict(), validation=validation, units=units if len(parts) == 1 else None
-        )
+        check_indexes(**part._asdict(), validation=validation, **over_all)
     y = _joined([part.y for part in parts], "y")
     aux = None if parts[0].aux is None else _joined([part.aux for part in parts], "aux")
-    each, rows, unit_columns = read_roles(_all_inputs(parts), y, aux, units, options, reading)
+    X = _all_inputs(parts)
+    each, rows, unit_columns = (
+        read_roles(X, y, aux, units, options, reading)
+        if sample_weight is None
+        else _weighted_roles([X, y, aux, units], _weights(sample_weight, len(y)), options, reading)
+    )
     unit = each[0].unit
     is_held = on_one_side(is_held[rows], unit, reading)
     if validation is not None and (is_held.all() or not is_held.any()):
@@ -318,9 +356,10 @@ def for_each_label(names: Sequence, work: Callable[[int], _Result]) -> list[_Res
 def class_shares(prior: Any, training: Labels) -> Tensor:
     """The estimator's `class_prior`, as shares in the order of the classes."""
     classes = training.class_names
-    given = prior
+    given = prior = "train" if prior is None else prior
     if isinstance(prior, str):
-        named = {"train": training.y.bincount().numpy(), "uniform": np.ones(len(classes))}
+        as_they_came = training.y.bincount(training.row_weights).numpy()
+        named = {"train": as_they_came, "uniform": np.ones(len(classes))}
         given = named.get(prior, [])
     elif isinstance(prior, Mapping | pd.Series):
         names, values = list(prior.keys()), [share for _, share in prior.items()]

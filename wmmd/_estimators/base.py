@@ -204,7 +204,7 @@ _LEARNED = (
     *_OF_INPUTS,
     *("classes_", "class_prior_", "threshold_", "estimators_", "label_names_"),
     *("candidates_", "tradeoff_", "invariant_", "notes_"),
-    *("_ensemble", "_readout", "_prior_shift"),
+    *("_ensemble", "_readout", "_calibration", "_scale"),
 )
 _STILL_LEAKS = (
     "The chosen model failed its invariance test: on held-out rows its scores still depend"
@@ -217,6 +217,7 @@ class Prediction(NamedTuple):
 
     values: np.ndarray
     probabilities: np.ndarray | None = None  # of each class
+    margins: np.ndarray | None = None  # the scores that decide between the classes
 
 
 def _as_json(records: list[dict] | None) -> list[dict] | None:

@@ -56,12 +56,20 @@ from .._inputs.values import Reading
 from .._plumbing.device import using_device
 from .._plumbing.storage import DamagedFile
 from .._search.any_estimator import EstimatorLearner
-from .._search.correction import OperatingPoint, point_threshold
+from .._search.correction import OperatingPoint, Readout, fit_readout, point_threshold
 from .._search.learners import Learner
 from .._search.methods import Method, method_named
 from .._search.missing_aux import is_fair_sample, model_labelled
-from .._search.search import SearchResult, cross_fit, propose_learners, select
-from .._search.targets import Classification, invariance_figures
+from wmmd._search.search import (
+    OutOfFold,
+    SearchResult,
+    cross_fit,
+    propose_learners,
+    select,
+    unseen_figures,
+    with_blend,
+)
+from .._search.targets import Classification
 from ..method.selection import passes
 from ..method.trainer import MIN_OF_A_CELL, check_precision
 from ..method.weights import seeded
@@ -98,13 +106,21 @@ def validate_parameters(model: Any) -> Method:
 
 # %% ../../nbs/07_estimators/01_classifier.ipynb #15801b50
 def read_classes(
-    model: Any, X: Any, y: Any, aux: Any, validation: Any, units: Any, bins: Any, missing: Any
+    model: Any,
+    X: Any,
+    y: Any,
+    aux: Any,
+    validation: Any,
+    units: Any,
+    bins: Any,
+    missing: Any,
+    sample_weight: Any = None,
 ) -> tuple[Arguments, list[str]]:
     """The arguments of a classifier's `fit`, and the notes of their reading."""
     validate_parameters(model)
     options = LabelOptions("classification", bins, model.positive, missing, against_rest=False)
     reading = Reading()
-    given = read_arguments(X, y, aux, validation, units, options, reading)
+    given = read_arguments(X, y, aux, validation, units, options, reading, sample_weight)
     if given.names and model.finetune:
         raise ValueError("finetune=True is not supported with several labels")
     if given.names and not isinstance(model.class_prior, str | None):
@@ -120,10 +136,10 @@ def read_classes(
 
 def _at_point(result: SearchResult, point: OperatingPoint, data: Labels) -> SearchResult:
     positive, classes = data.roles.positive, data.class_names
-    scores, y, weights = result.held_out
+    scores, held, weights = result.held_out
     logits = result.readout(scores)
     log_odds = logits[:, positive] - logits[:, 1 - positive]
-    threshold, caution = point_threshold(log_odds, y == positive, weights, point)
+    threshold, caution = point_threshold(log_odds, held.y == positive, weights, point)
     shift = -threshold * torch.eye(2, dtype=torch.float64)[positive]
     notes = [
         f"The threshold is set for a {point.measure} of {point.target:g} on held-out rows, with"
@@ -133,6 +149,14 @@ def _at_point(result: SearchResult, point: OperatingPoint, data: Labels) -> Sear
         warnings.warn(caution, stacklevel=3)
         notes.append(caution)
     return result.shifted(shift, notes)
+
+# %% ../../nbs/07_estimators/01_classifier.ipynb #14215ae5
+def _calibration(result: SearchResult, prior: Tensor) -> Readout:
+    """From the logits that predict, to log-probabilities where the classes have these shares."""
+    scores, labels, weights = result.held_out
+    fitted = fit_readout(result.readout(scores), labels, weights)
+    shares = labels.y.bincount(weights, labels.classes) / weights.sum()
+    return Readout(fitted.mix, fitted.bias + (prior / shares).log().where(shares > 0, 0))
 
 # %% ../../nbs/07_estimators/01_classifier.ipynb #eee36220
 def _infers_aux(method: Method, labels: Labels) -> bool:
@@ -151,15 +175,16 @@ def _with_model_labels(
 
 
 def _tested_on_given(
-    result: SearchResult, given: Labels, generator: torch.Generator
+    result: SearchResult, predictions: OutOfFold, data: Labels, generator: torch.Generator
 ) -> SearchResult:
-    """The result, with a verdict from the `given` labels of its held-out rows alone."""
+    """The result, with a verdict from the aux that `data` has alone."""
     if result.selection.invariant is None:
         return result
-    logits = result.readout(result.held_out.scores)
+    given, logits = data[predictions.rows], result.readout(result.held_out.scores)
     own_class = logits.log_softmax(1).gather(1, given.y[:, None])[:, 0]
-    z = logits.diff() if given.classes == 2 else logits
-    figures = invariance_figures(z, given, int(torch.randint(2**31, (), generator=generator)))
+    known = predictions.labels.aux >= 0
+    scored = with_blend(predictions).at(known, predictions.labels[known])
+    figures = unseen_figures(scored, result.selection.winner, given[known], generator)
     invariant = bool(passes(figures))
     outcome = f"On the given labels alone, the model {'passed' if invariant else 'failed'} it."
     selection = replace(result.selection, invariant=invariant)
@@ -185,7 +210,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
     invariant_ : whether the winner passed its test; None if there was none, or too few rows.
     notes_ : why it won, and anything else that its user should know.
     featuriser_ : what turns the inputs into features.
-    threshold_ : under a target, the probability above which a row is called positive; else None.
+    threshold_ : for two classes, the probability of the positive one above which it is predicted.
     estimators_, label_names_ : with several labels, an ordinary classifier for each, and their names.
     """
 
@@ -227,8 +252,8 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         image_size : the side that images are resized to; by default the encoder's own.
         strength : from 0, as accurate as can be where the shortcut holds, to 1, invariant.
         class_prior : the class shares for which `predict_proba` is calibrated: "train", "uniform", or
-            a list, dict or series of shares. By default they are those under which the most probable
-            class is the prediction. `predict` serves the worst group, whatever is given here.
+            a list, dict or series of shares. By default they are those of the training rows.
+            `predict` has a threshold of its own, which serves the worst group.
         allow_mismatch : whether to predict, with a warning, from a column that can't be understood
             as in training, such as recoded categories. By default that is refused.
         device : where networks run, such as "cpu" or "cuda:1". By default, the GPU if there is one.
@@ -274,6 +299,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         *,
         bins: int | None = None,
         missing: Any = None,
+        sample_weight: Any = None,
     ) -> Self:
         """Fit to an array or data frame, or with an encoder to texts, paths, images or a folder.
 
@@ -286,22 +312,24 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         together; `units=False` turns both off. A continuous `aux` is cut into `bins` quantile bins:
         four by default, and none for 0. Rows with no label are left out, and `missing` lists any
         codes for that, such as 9999. A `y` with several columns gets a model for each, from the
-        rows that have that label.
+        rows that have that label. `sample_weight` runs over the rows as `units` does. It weighs each
+        row's loss, and a row of weight zero is left out.
         """
         with using_device(self.device):
-            return self._fit(*read_classes(self, X, y, aux, validation, units, bins, missing))
+            return self._fit(
+                *read_classes(self, X, y, aux, validation, units, bins, missing, sample_weight)
+            )
 
     def _problem(self, given: Arguments) -> Problem:
         method, (data,) = method_named(self.method), given.each
         problem = class_problem(data, given.validation, method, aux_mode_for(self, method))
-        if self.class_prior is not None:
-            class_shares(self.class_prior, data)
+        class_shares(self.class_prior, data)
         return problem
 
     def _learn(self, problem: Problem, given: Arguments, inputs: list, features: Any) -> None:
         data = problem.data
         result = self._search(problem, given, inputs, features)
-        prior = result.prior if self.class_prior is None else class_shares(self.class_prior, data)
+        prior = class_shares(self.class_prior, data)
         if point := operating_point(self):
             result = _at_point(result, point, data)
         self._keep(result)
@@ -309,9 +337,11 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
             self.featuriser_ = cast(EncoderFeaturiser, self.featuriser_).tuned(tuned.encoder)
             self._ensemble = tuned.heads
             self.n_features_in_ = len(tuned.heads.centre)
-        self._prior_shift = (prior / result.prior).log()
+        self._calibration = _calibration(result, prior)
         self.classes_, self.class_prior_ = given.classes, prior.numpy()
-        self.threshold_ = decision_threshold(self, data.roles.positive) if point else None
+        self.threshold_ = (
+            decision_threshold(self, data.roles.positive) if data.classes == 2 else None
+        )
 
     def _search(
         self, problem: Problem, given: Arguments, inputs: list, features: Any
@@ -338,7 +368,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
                 progress=self.verbose,
             )
             result = select(predictions, generator, self.strength)
-        return _tested_on_given(result, data[predictions.rows], generator) if inferred else result
+        return _tested_on_given(result, predictions, data, generator) if inferred else result
 
     def _learners(
         self, x: Any, inputs: list, y: Tensor, classes: np.ndarray, method: Method, scratch: Path
@@ -380,14 +410,17 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         priors = [member.class_prior_ for member in members]
         self.classes_ = self.label_names_
         self.class_prior_ = np.array(priors) if len(set(map(len, priors))) == 1 else priors
-        self.threshold_ = members[0].threshold_ and [member.threshold_ for member in members]
+        self.threshold_ = [member.threshold_ for member in members]
 
     def _prediction(self, scores: Tensor) -> Prediction:
-        probabilities = (scores + self._prior_shift).softmax(1)
-        return Prediction(self.classes_[scores.argmax(1).numpy()], probabilities.numpy())
+        probabilities = self._calibration(scores).softmax(1)
+        margins = scores.diff()[:, 0] if len(self.classes_) == 2 else scores
+        return Prediction(
+            self.classes_[scores.argmax(1).numpy()], probabilities.numpy(), margins.numpy()
+        )
 
     def predict_proba(self, X: Any) -> Any:
-        """Probabilities of `classes_`, calibrated for `class_prior_`.
+        """Probabilities of `classes_`, calibrated for `class_prior_`. The likeliest need not be `predict`'s.
 
         Several labels of zeros and ones have a column each, for the one. Any others get a list,
         with what each of `estimators_` gives.
@@ -395,6 +428,16 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         each: list = [own.probabilities for own in predict_each(self, X, self.allow_mismatch)]
         if len(each) > 1 and all(are_zero_and_one(own.classes_) for own in self.estimators_):
             return np.column_stack([p[:, 1] for p in each])
+        return each if len(each) > 1 else each[0]
+
+    def decision_function(self, X: Any) -> Any:
+        """The scores behind `predict`. Two classes have one, which is above zero for the second.
+
+        Several labels of two classes have a column each. Any others get a list.
+        """
+        each: list = [own.margins for own in predict_each(self, X, self.allow_mismatch)]
+        if len(each) > 1 and all(own.ndim == 1 for own in each):
+            return np.column_stack(each)
         return each if len(each) > 1 else each[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -429,14 +472,15 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
             "class_prior": np.asarray(self.class_prior_).tolist(),
             "threshold": self.threshold_,
         }
-        return classes | about, tensors | {"prior_shift": self._prior_shift}
+        calibration = {f"calibration/{k}": v for k, v in vars(self._calibration).items()}
+        return classes | about, tensors | calibration
 
     def _restore_label(self, about: dict[str, Any], tensors: dict[str, Any]) -> None:
         super()._restore_label(about, tensors)
         self.classes_ = np.array(about["classes"], about["class_type"])
         self.class_prior_ = np.array(about["class_prior"])
         self.threshold_ = about["threshold"]
-        self._prior_shift = tensors["prior_shift"]
+        self._calibration = Readout(tensors["calibration/mix"], tensors["calibration/bias"])
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -446,13 +490,13 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
 # %% ../../nbs/07_estimators/01_classifier.ipynb #a1975209
 def decision_threshold(model: Any, positive: int) -> float:
     """The probability above which the model of one label predicts class `positive` of two."""
-    return float(model._prior_shift.softmax(0)[positive])
+    return float(model._calibration.bias.softmax(0)[positive])
 
 # %% ../../nbs/07_estimators/01_classifier.ipynb #aa5a18ed
 def _check_parts(model: InvariantEstimator, features: int) -> None:
     try:
         logits = model._readout(model._ensemble(torch.zeros(1, features)))
-        logits = logits + getattr(model, "_prior_shift", 0)
+        logits = model._calibration(logits) if isinstance(model, InvariantClassifier) else logits
     except (RuntimeError, ValueError) as error:
         raise DamagedFile(f"the model's parts don't fit each other: {error}") from error
     classes = len(getattr(model, "classes_", [None]))

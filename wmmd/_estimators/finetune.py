@@ -115,6 +115,8 @@ class FineTune:
         settings = [asdict(part) for part in (self.method, self.objective, self.schedule)]
         if isinstance(self.objective, LogitAdjusted):
             settings.append({"offsets": True})
+        if self.labels.sample_weight is not None:
+            settings.append({"sample_weight": digest({"w": self.labels.sample_weight})})
         if self.precision != "auto":
             settings.append({"precision": self.precision})
         if _batch_notes(self.labels, self.schedule):

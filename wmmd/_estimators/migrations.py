@@ -216,12 +216,21 @@ def _to_version_6(state: State, version: int) -> State:
     return about, tensors
 
 
+def _to_version_7(about: dict[str, Any], tensors: dict[str, Any]) -> State:
+    about, tensors = dict(about), dict(tensors)
+    if (source := about["source"]) and source["kind"] == "text":
+        about["source"] = source | {"recipe": source["recipe"] or "cut"}
+    for name in [name for name in tensors if name.endswith("prior_shift")]:
+        shift, prefix = tensors.pop(name), name.removesuffix("prior_shift")
+        tensors[f"{prefix}calibration/mix"] = torch.eye(len(shift), dtype=torch.float64)
+        tensors[f"{prefix}calibration/bias"] = shift
+    return about, tensors
+
+
 def upgrade_model(state: State, version: int) -> State:
     """A model's state in today's format."""
     about, tensors = _to_version_6(state, version) if version < 6 else state
-    if version < 7 and (source := about["source"]) and source["kind"] == "text":
-        about = about | {"source": source | {"recipe": source["recipe"] or "cut"}}
-    return about, tensors
+    return _to_version_7(about, tensors) if version < 7 else state
 
 # %% ../../nbs/07_estimators/07_migrations.ipynb #869586e0
 def _recoded(ensemble: EstimatorEnsemble) -> EstimatorEnsemble:

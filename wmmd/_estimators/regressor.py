@@ -7,6 +7,7 @@ __all__ = ['regression_method', 'read_quantities', 'InvariantRegressor']
 
 # %% ../../nbs/07_estimators/02_regressor.ipynb #a7d756af
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 from sklearn.base import RegressorMixin
@@ -14,14 +15,24 @@ from torch import Tensor
 
 from .arguments import NO_AUX, Arguments, Problem, quantity_problem, read_arguments
 from .base import InvariantEstimator, Prediction, check_shared_parameters
+from .._inputs.featurisers import State
 from .._inputs.frames import as_numpy, check_indexes
 from .._inputs.label_reader import LabelOptions
+from .._inputs.labels import Labels
 from .._inputs.values import Reading
 from .._plumbing.device import using_device
 from .._search.learners import Learner
 from .._search.methods import Method
-from .._search.regression import REGRESSION_METHODS, CopiesLearner, Regression, RegressionLearner
-from .._search.search import cross_fit, select
+from wmmd._search.regression import (
+    REGRESSION_METHODS,
+    CopiesLearner,
+    LabelScale,
+    Regression,
+    RegressionLearner,
+    label_scales,
+)
+from .._search.search import SearchResult, cross_fit, select
+from ..method.selection import luck
 from ..method.weights import seeded
 
 # %% ../../nbs/07_estimators/02_regressor.ipynb #a27550bb
@@ -36,16 +47,43 @@ def regression_method(model: Any) -> Method:
 
 
 def read_quantities(
-    model: Any, X: Any, y: Any, aux: Any, validation: Any, units: Any, bins: Any, missing: Any
+    model: Any,
+    X: Any,
+    y: Any,
+    aux: Any,
+    validation: Any,
+    units: Any,
+    bins: Any,
+    missing: Any,
+    sample_weight: Any,
 ) -> tuple[Arguments, list[str]]:
     """The arguments of a regressor's `fit`, and the notes of their reading."""
     regression_method(model)
     options, reading = LabelOptions("regression", bins, missing=missing), Reading()
-    return read_arguments(X, y, aux, validation, units, options, reading), reading.finish()
+    return read_arguments(
+        X, y, aux, validation, units, options, reading, sample_weight
+    ), reading.finish()
 
 
 # Columns of the search's table that say nothing of these learners.
 _OF_NETWORKS = ["weighted", "offsets", "alpha", "sigma", "on", "conditional", "relative", "dro"]
+
+# %% ../../nbs/07_estimators/02_regressor.ipynb #7caecc84
+def _better_scale(results: dict[LabelScale, SearchResult]) -> tuple[LabelScale, list[str]]:
+    """The scale to keep, of the label's own and perhaps a logarithmic one, and any note."""
+    errors = []
+    for scale, result in results.items():
+        scores, labels, weights = result.held_out
+        missed = scale.inverse(result.readout(scores)[:, 0]) - scale.inverse(labels.y)
+        errors.append(float(missed.abs() @ weights / weights.sum()))
+    own, *others = results
+    if not others or errors[1] * (1 + luck(len(labels))) >= errors[0]:
+        return own, []
+    return others[0], [
+        f"The label is skewed, so its logarithm was modelled: the held-out mean absolute error is"
+        f" {errors[1]:.3g}, against {errors[0]:.3g}. Predictions are typical values, near the median, so"
+        " their total is below that of the labels."
+    ]
 
 # %% ../../nbs/07_estimators/02_regressor.ipynb #d1a25ec9
 class InvariantRegressor(RegressorMixin, InvariantEstimator):
@@ -105,10 +143,13 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         *,
         bins: int | None = None,
         missing: Any = None,
+        sample_weight: Any = None,
     ) -> Self:
         """As `InvariantClassifier.fit`, with one number a row in `y`, or a column for each label."""
         with using_device(self.device):
-            return self._fit(*read_quantities(self, X, y, aux, validation, units, bins, missing))
+            return self._fit(
+                *read_quantities(self, X, y, aux, validation, units, bins, missing, sample_weight)
+            )
 
     def _problem(self, given: Arguments) -> Problem:
         data, method = quantity_problem(given.each[0], self.aux_mode), regression_method(self)
@@ -119,22 +160,39 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
 
     def _learn(self, problem: Problem, given: Arguments, inputs: list, features: Any) -> None:
         data, method, _ = problem
-        x, y = features, data.y
-        learner: Learner
-        if self.estimator is None:
-            learner = RegressionLearner(x, y, method, self.featuriser_.kind, self.n_features_in_)
-        else:
-            x, learner = as_numpy(x), CopiesLearner(self.estimator, y)
-        generator = seeded(self.random_state)
-        predictions = cross_fit(
-            [learner], x, data, Regression(), method, generator, progress=self.verbose
-        )
-        self._keep(select(predictions, generator, self.strength))
+        scales = label_scales(data.y)[: None if self.estimator is None else 1]
+        results = {scale: self._search(features, data, method, scale) for scale in scales}
+        self._scale, notes = _better_scale(results)
+        self._keep(results[self._scale])
+        self.notes_ += notes
         table = self.candidates_.drop(columns=_OF_NETWORKS)
         self.candidates_ = table.rename(columns={"auroc": "concordance"})
 
+    def _search(self, x: Any, data: Labels, method: Method, scale: LabelScale) -> SearchResult:
+        data = replace(data, y=scale(data.y))
+        learner: Learner
+        if self.estimator is None:
+            learner = RegressionLearner(
+                x, data.y, method, self.featuriser_.kind, self.n_features_in_
+            )
+        else:
+            x, learner = as_numpy(x), CopiesLearner(self.estimator, data.y)
+        generator = seeded(self.random_state)
+        predictions = cross_fit(
+            [learner], x, data, Regression(scale), method, generator, progress=self.verbose
+        )
+        return select(predictions, generator, self.strength)
+
     def _prediction(self, scores: Tensor) -> Prediction:
-        return Prediction(scores[:, 0].numpy())
+        return Prediction(self._scale.inverse(scores[:, 0]).numpy())
+
+    def _label_state(self) -> State:
+        about, tensors = super()._label_state()
+        return about | {"scale": self._scale._asdict()}, tensors
+
+    def _restore_label(self, about: dict[str, Any], tensors: dict[str, Any]) -> None:
+        super()._restore_label(about, tensors)
+        self._scale = LabelScale(**about.get("scale", {}))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The R² of `predict`."""

@@ -97,6 +97,8 @@ class Labels:
     is_additive: bool = False  # whether a row is in a group of each column; `aux` is one of those
     uncut: pd.DataFrame | None = None  # the numbers in aux columns whose bins we chose
     notes: list[str] = field(default_factory=list)  # on how the columns were joined
+    sample_weight: Tensor | None = None  # above zero, with a mean of about one
+    fold: Tensor | None = None  # of held-out rows: which of several models scored each
 
     def __post_init__(self) -> None:
         for name, count in ("class_names", self.classes), ("group_names", self.groups):
@@ -107,13 +109,14 @@ class Labels:
         return len(self.y)
 
     def __getitem__(self, index: Any) -> Self:
-        unit = None if self.unit is None else self.unit[index]
+        optional = {"unit": self.unit, "sample_weight": self.sample_weight, "fold": self.fold}
+        taken: dict = {name: own[index] for name, own in optional.items() if own is not None}
         columns = [column._replace(aux=column.aux[index]) for column in self.columns]
         uncut = self.uncut
         if uncut is not None:
             uncut = uncut.iloc[torch.arange(len(self))[index].numpy()]
         y, aux = self.y[index], self.aux[index]
-        return replace(self, y=y, aux=aux, unit=unit, columns=columns, uncut=uncut)
+        return replace(self, y=y, aux=aux, columns=columns, uncut=uncut, **taken)
 
     @property
     def is_quantity(self) -> bool:
@@ -128,6 +131,13 @@ class Labels:
     def unit_or_row(self) -> Tensor:
         """Each row's unit. Without units, each row is its own."""
         return torch.arange(len(self)) if self.unit is None else self.unit
+
+    @property
+    def row_weights(self) -> Tensor:
+        """The user's `sample_weight`, or ones."""
+        if self.sample_weight is None:
+            return torch.ones(len(self), dtype=torch.float64, device=self.y.device)
+        return self.sample_weight
 
     @property
     def unit_count(self) -> int:
@@ -156,6 +166,12 @@ class Labels:
         """The rows in each cell, shaped (classes, groups)."""
         cells = self.classes * self.groups
         return self.cell.bincount(minlength=cells)[:cells].view(self.classes, self.groups)
+
+    @property
+    def masses(self) -> Tensor:
+        """The sum of `row_weights` in each cell."""
+        cells = self.classes * self.groups
+        return self.cell.bincount(self.row_weights, cells)[:cells].view(self.classes, self.groups)
 
     @property
     def aux_columns(self) -> Tensor:

@@ -55,9 +55,8 @@ def by_column(labels: Labels) -> list[tuple[Tensor, Labels]]:
         known = labels[column >= 0]
         groups, aux = column[column >= 0].unique(return_inverse=True)
         if len(groups) > 1:
-            found.append(
-                (column >= 0, Labels(known.y, aux, known.classes, len(groups), known.unit))
-            )
+            alone = replace(known, aux=aux, groups=len(groups), columns=(), is_additive=False)
+            found.append((column >= 0, alone))
     return found
 
 # %% ../../nbs/05_search/12_additive.ipynb #2092b1f0
@@ -71,12 +70,13 @@ def indicators(codes: Tensor, levels: int) -> sparse.csr_array:
 
 def additive_balance(labels: Labels) -> tuple[Tensor, Tensor]:
     """Weights, and offsets of log P(y | aux) / P(y), under a model in which the columns add up."""
-    seen, y, sizes = labels.y.unique(return_inverse=True, return_counts=True)
+    seen, y = labels.y.unique(return_inverse=True)
+    sizes = y.bincount(labels.row_weights)
     ratio = torch.ones(len(labels), labels.classes, dtype=torch.float64)
     if len(seen) > 1:
         groups = indicators(labels.aux_columns, labels.groups)
-        model = LogisticRegression(max_iter=1000).fit(groups, y.numpy())
-        ratio[:, seen] = torch.from_numpy(model.predict_proba(groups)) * len(y) / sizes
+        model = LogisticRegression(max_iter=1000).fit(groups, y.numpy(), labels.row_weights.numpy())
+        ratio[:, seen] = torch.from_numpy(model.predict_proba(groups)) * sizes.sum() / sizes
     own = ratio.gather(1, labels.y[:, None])[:, 0].clamp_min(1 / PSEUDO_COUNT)
     return 1 / (own * sizes[y]), ratio.log().float()
 

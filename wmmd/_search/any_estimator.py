@@ -177,9 +177,9 @@ def _rows_and_arguments(
     kept = torch.arange(len(fold.target))
     sizes = fold.target.bincount(minlength=len(fold.classes))
     sizes = sizes.maximum(fold.full_sizes) if repeat else sizes
-    if fold.weights is not None and keyword is None:
-        return resampled(fold.target, fold.weights, sizes, generator), {}
-    if repeat:
+    if fold.weights is not None and (keyword is None or fold.start is not None):
+        kept = resampled(fold.target, fold.weights, sizes, generator)
+    elif repeat:
         kept = resampled(fold.target, torch.ones(len(kept)), sizes, generator)
     if keyword and fold.start is not None:
         return kept, {keyword: fold.start[kept].numpy()}
@@ -282,10 +282,12 @@ def _with_every_class(training: TrainingSet, y: Tensor) -> TrainingSet:
     weights = training.weights.sum() / len(labels.y.unique()) / y.bincount()[y[lent]]
     index = torch.cat([training.index, lent])
     aux = torch.cat([labels.aux, torch.full_like(lent, -1)])
+    given = labels.sample_weight
+    given = None if given is None else torch.cat([given, given.new_ones(len(lent))])
     return replace(
         training,
         index=index,
-        labels=Labels(y[index], aux, labels.classes, labels.groups),
+        labels=Labels(y[index], aux, labels.classes, labels.groups, sample_weight=given),
         weights=torch.cat([training.weights, weights]),
         offsets=torch.cat(
             [training.offsets, training.offsets.new_zeros(len(lent), labels.classes)]
@@ -294,12 +296,13 @@ def _with_every_class(training: TrainingSet, y: Tensor) -> TrainingSet:
 
 
 def _label_fold(
-    training: TrainingSet, objective: Objective, classes: np.ndarray, y: Tensor
+    training: TrainingSet, objective: Objective, classes: np.ndarray, y: Tensor, can_start: bool
 ) -> Fold:
     labels = training.labels
-    weights = training.weights if objective.weighted else None
+    is_weighted = objective.weighted or labels.sample_weight is not None
+    weights = training.weights_for(objective) if is_weighted else None
     start = None
-    if isinstance(objective, LogitAdjusted):
+    if isinstance(objective, LogitAdjusted) and can_start:
         # The model numbers its classes in sorted order, and wants one score for two classes.
         start = (training.offsets + (labels.y.bincount() + 0.5).log())[:, classes.argsort()]
         start = start.diff()[:, 0] if len(classes) == 2 else start
@@ -352,7 +355,8 @@ class EstimatorLearner:
             shares = guesser.aux_shares(unknown, int((labels.aux < 0).sum()))
             training = training.with_posterior(_posterior(shares, labels), generator)
         whole = _with_every_class(training, self.y)
-        folds = [_label_fold(whole, o, self.classes, self.y) for o in self.balancings]
+        can_start = bool(self.copier.keyword("init_score"))
+        folds = [_label_fold(whole, o, self.classes, self.y, can_start) for o in self.balancings]
         label = [self.copier(fold, generator) for fold in folds]
         if not self.copier.keyword("init_score"):
             self.objectives = [

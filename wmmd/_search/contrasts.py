@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['bands', 'spline_basis', 'islands', 'groups_apart', 'overlap_notes', 'Contrasts', 'chance_gaps', 'Interval',
-           'cell_contrasts', 'share_interval', 'variance_share', 'Eraser', 'fit_eraser']
+           'cell_contrasts', 'share_interval', 'variance_share', 'normal_scores', 'comparable_scores', 'FoldShares',
+           'Eraser', 'fit_eraser']
 
 # %% ../../nbs/05_search/02_contrasts.ipynb #cab7c059
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from scipy.interpolate import BSpline
 from torch import Tensor
 
 from .._inputs.labels import Labels
-from .additive import indicators
+from .additive import by_column, indicators
 from ..method.selection import LEVEL
 
 # %% ../../nbs/05_search/02_contrasts.ipynb #adaca80a
@@ -90,10 +91,11 @@ class Contrasts:
         self.freedom = max(1, aux.shape[0] - self.rank - self.count)
 
     @classmethod
-    def of(cls, labels: Labels, row_scale: np.ndarray | None = None) -> Self:
-        """For classes or a quantity. `row_scale` multiplies each row of a quantity's spline."""
-        columns = labels.aux_columns
-        return cls(indicators(columns, labels.groups), _given(labels, columns, row_scale))
+    def of(cls, *each: Labels, row_scale: np.ndarray | None = None) -> Self:
+        """Beyond one label or several. `row_scale` multiplies each row of a quantity's spline."""
+        columns = each[0].aux_columns
+        given = sparse.hstack([_given(labels, columns, row_scale) for labels in each], "csr")
+        return cls(indicators(columns, each[0].groups), given)
 
     def given_label(self, values: np.ndarray) -> np.ndarray:
         """The values, less what the label predicts of them."""
@@ -109,6 +111,12 @@ class Contrasts:
     def within(self, values: np.ndarray) -> np.ndarray:
         """The values, less what the label and the aux together predict of them."""
         return self.given_label(values - self.aux @ (self._axes @ self.gaps(values)))
+
+    def label_gaps(self, values: np.ndarray) -> tuple[np.ndarray, float]:
+        """The gaps that the label's fitted effect would add, and their squared noise for each unit of variance."""
+        of_label = Contrasts(self.given, self.aux)
+        to_groups = self._axes.T @ self.gram @ of_label._expected @ of_label._axes
+        return to_groups @ of_label.gaps(values), float(np.square(to_groups).sum())
 
     def share(self, values: np.ndarray) -> float:
         """The estimate of `variance_share`, or zero if there is nothing to compare."""
@@ -182,6 +190,29 @@ def share_interval(
     return Interval(*(float(sum_ / (sum_ + rows * within)) for sum_ in (estimate, low, high)))
 
 
+def _anova(values: np.ndarray, contrasts: Contrasts, unit: Tensor | None) -> np.ndarray:
+    """Sums of squares between the groups, by chance and within; and the gaps, rows and freedom."""
+    gaps, rows = contrasts.count, contrasts.freedom + contrasts.count
+    freedom = (len(values) if unit is None else len(unit.unique())) - contrasts.rank - gaps
+    if gaps == 0 or freedom < 2:
+        return np.zeros(6)
+    values = values - values.mean(0)
+    between = np.square(contrasts.gaps(values)).sum()
+    within = np.square(contrasts.within(values)).sum() / contrasts.freedom
+    if between + rows * within <= 1e-16 * np.square(values).sum():  # the label explains it all
+        return np.array([0, 0, 0, gaps, rows, freedom])
+    by_units = 0 if unit is None else np.square(chance_gaps(values, contrasts, unit)).sum()
+    noise = max(by_units, within, 1e-12 * between)
+    return np.array([between, gaps * noise, rows * within, gaps, rows, freedom])
+
+
+def _share(sums: np.ndarray) -> Interval:
+    between, chance, within, gaps, rows, freedom = sums
+    if not chance:
+        return Interval(0, 0, 0) if gaps else Interval()
+    return share_interval(between, gaps, chance / gaps, within / rows, rows, freedom)
+
+
 def variance_share(
     values: np.ndarray, contrasts: Contrasts, unit: Tensor | None = None
 ) -> Interval:
@@ -189,18 +220,47 @@ def variance_share(
 
     The estimate is less what chance would explain, so it may be below zero.
     """
-    gaps, rows = contrasts.count, contrasts.freedom + contrasts.count
-    freedom = (len(values) if unit is None else len(unit.unique())) - contrasts.rank - gaps
-    if gaps == 0 or freedom < 2:
-        return Interval()
-    values = values - values.mean(0)
-    between = np.square(contrasts.gaps(values)).sum()
-    within = np.square(contrasts.within(values)).sum() / contrasts.freedom
-    if between + rows * within <= 1e-16 * np.square(values).sum():  # the label explains it all
-        return Interval(0, 0, 0)
-    by_units = 0 if unit is None else np.square(chance_gaps(values, contrasts, unit)).sum()
-    noise = max(by_units, within, 1e-12 * between)
-    return share_interval(between, gaps, noise, within, rows, freedom)
+    return _share(_anova(values, contrasts, unit))
+
+# %% ../../nbs/05_search/02_contrasts.ipynb #f369a660
+def normal_scores(scores: Tensor, y: Tensor) -> Tensor:
+    z = torch.empty_like(scores, dtype=torch.float64)
+    for label in y.unique():
+        ranks = stats.rankdata(scores[y == label], axis=0)
+        z[y == label] = torch.from_numpy(special.ndtri(ranks / (len(ranks) + 1)))
+    return z
+
+
+def comparable_scores(scores: Tensor, labels: Labels) -> np.ndarray:
+    """Scores shaped (n, columns), on the scale on which their variance is shared out."""
+    if labels.is_quantity:
+        return scores.numpy()
+    return normal_scores(scores[:, -1:] if labels.classes == 2 else scores, labels.y).numpy()
+
+# %% ../../nbs/05_search/02_contrasts.ipynb #f083832e
+class FoldShares:
+    """The share that aux explains within the folds of these rows, for any scores."""
+
+    def __init__(self, labels: Labels) -> None:
+        self.columns = []
+        for known, own in by_column(labels):
+            fold = torch.zeros_like(own.aux) if own.fold is None else own.fold
+            parts = [(known.nonzero()[fold == k, 0], own[fold == k]) for k in fold.unique()]
+            self.columns.append([(rows, part, cell_contrasts(part)) for rows, part in parts])
+
+    def __call__(self, scores: Tensor) -> list[Interval]:
+        """The share of each aux column."""
+        shares = []
+        for folds in self.columns:
+            sums = np.zeros(6)
+            for rows, part, contrasts in folds:
+                sums += _anova(comparable_scores(scores[rows], part), contrasts, part.unit)
+            shares.append(_share(sums))
+        return shares
+
+    def leak(self, scores: Tensor) -> float:
+        """The largest estimate, or zero."""
+        return float(np.nanmax([0, *(share.estimate for share in self(scores))]))
 
 # %% ../../nbs/05_search/02_contrasts.ipynb #b4019ef0
 class Eraser(NamedTuple):
@@ -216,12 +276,14 @@ _SHRINKAGE = 0.5
 
 
 class _Whitener:
-    """Powers of the shrunk covariance FᵀF, without forming it."""
+    """Powers of the shrunk covariance FᵀF, which is never formed for a wide F."""
 
     def __init__(self, chance: np.ndarray) -> None:
         if len(chance) > chance.shape[1]:
-            chance = np.linalg.qr(chance).R
-        _, spreads, self.axes = np.linalg.svd(chance, full_matrices=False)
+            squares, axes = np.linalg.eigh(chance.T @ chance)
+            spreads, self.axes = np.sqrt(squares.clip(0)), axes.T
+        else:
+            _, spreads, self.axes = np.linalg.svd(chance, full_matrices=False)
         self.floor = _SHRINKAGE * max(np.square(spreads).sum() / chance.shape[1], 1e-12)
         self.variances = (1 - _SHRINKAGE) * spreads**2 + self.floor
         self.noise = spreads**2 / self.variances  # along each axis, once whitened
@@ -246,14 +308,20 @@ def _directions_needed(
             return taken
     return len(sizes)
 
-# %% ../../nbs/05_search/02_contrasts.ipynb #fc9df07d
-def fit_eraser(x: np.ndarray, labels: Labels) -> Eraser:
-    """The map that leaves the features `x` with no gaps beyond chance."""
+# %% ../../nbs/05_search/02_contrasts.ipynb #a08daaf5
+def fit_eraser(x: np.ndarray, *each: Labels) -> Eraser:
+    """The map that leaves the features `x` with no gaps beyond chance, given these labels."""
     centre, spread = x.mean(0, dtype=float), x.std(0, dtype=float)
     scale = np.divide(1, spread, np.zeros_like(spread), where=spread > 1e-9 * abs(centre))
-    standard, contrasts = (x - centre) * scale, Contrasts.of(labels)
-    whiten = _Whitener(chance_gaps(standard, contrasts, labels.unit))
-    _, sizes, found = np.linalg.svd(whiten(contrasts.gaps(standard), -0.5), full_matrices=False)
+    standard, contrasts = (x - centre) * scale, Contrasts.of(*each)
+    chance, gaps = chance_gaps(standard, contrasts, each[0].unit), contrasts.gaps(standard)
+    whiten = _Whitener(chance)
+    _, sizes, found = np.linalg.svd(whiten(gaps, -0.5), full_matrices=False)
     noise_in = np.square(found @ whiten.axes.T) @ whiten.noise
-    found = found[: _directions_needed(sizes, noise_in, whiten.noise, contrasts.count)]
+    count = _directions_needed(sizes, noise_in, whiten.noise, contrasts.count)
+
+    of_label, noise = contrasts.label_gaps(standard)
+    noise_share = noise * np.square(chance).sum() / max(np.square(of_label).sum(), 1e-300)
+    gaps = gaps + min(1, noise_share) * of_label
+    found = np.linalg.svd(whiten(gaps, -0.5), full_matrices=False).Vh[:count]
     return Eraser(centre, (whiten(found, -0.5) * scale).T, whiten(found, 0.5) * spread)

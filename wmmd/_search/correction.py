@@ -219,39 +219,31 @@ def _plain_readout(scores: Tensor, y: Tensor, weights: Tensor, classes: int) -> 
 # %% ../../nbs/05_search/03_correction.ipynb #b2eb5ed7
 @dataclass(frozen=True)
 class StrengthPath:
-    """The readouts at strength 0 and 1, and the class shares that each is calibrated for."""
+    """The readouts at strength 0 and 1."""
 
     plain: Readout
-    plain_prior: Tensor
     invariant: Readout
-    invariant_prior: Tensor
 
-    def at(self, strength: float) -> tuple[Readout, Tensor]:
-        readout = Readout(
+    def at(self, strength: float) -> Readout:
+        return Readout(
             self.plain.mix.lerp(self.invariant.mix, strength),
             self.plain.bias.lerp(self.invariant.bias, strength),
         )
-        return readout, self.plain_prior.log().lerp(self.invariant_prior.log(), strength).softmax(0)
 
     def tradeoff(self, scores: Tensor, rows: Labels) -> pd.DataFrame:
         """Held-out figures at each tenth of strength."""
         ends = WorstShift(rows)
         records = []
         for strength in np.arange(11) / 10:
-            readout, _ = self.at(strength)
-            logits = readout(scores)
+            logits = self.at(strength)(scores)
             records.append((strength, *ends(logits), worst_group_accuracy(logits.argmax(1), rows)))
         return pd.DataFrame(records, columns=["strength", "auroc_0.1", "auroc_0.9", "worst_group"])
 
 # %% ../../nbs/05_search/03_correction.ipynb #b5cb13be
-def strength_path(
-    scores: Tensor, rows: Labels, counts: Tensor, invariant: Readout, prior: Tensor
-) -> StrengthPath:
+def strength_path(scores: Tensor, rows: Labels, counts: Tensor, invariant: Readout) -> StrengthPath:
     """From the most accurate readout of held-out `scores`, to the `invariant` one."""
-    as_they_came = (counts.double() / rows.counts)[rows.y, rows.aux]
-    plain = _plain_readout(scores, rows.y, as_they_came, rows.classes)
-    shares = (rows.y.bincount(as_they_came, rows.classes) + 0.5) / as_they_came.sum()
-    return StrengthPath(plain, shares, invariant, prior)
+    as_they_came = rows.row_weights * (counts.double() / rows.counts)[rows.y, rows.aux]
+    return StrengthPath(_plain_readout(scores, rows.y, as_they_came, rows.classes), invariant)
 
 # %% ../../nbs/05_search/03_correction.ipynb #045e3b7e
 class OperatingPoint(NamedTuple):

@@ -12,10 +12,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._inputs.labels import Labels
 from .._plumbing.device import best_device, send_to
+from .contrasts import Contrasts, fit_eraser
 from .methods import LOGIT_ADJUSTED, REWEIGHTED, Grid, Method, TrainingSet, with_penalty
 from ..method.models import Heads, Outputs, Scorer, run_model
 from ..method.objective import Objective
@@ -188,6 +191,28 @@ def _limits_met(rows: int, width: int, in_basis: bool) -> list[str]:
         )
     return notes
 
+# %% ../../nbs/05_search/06_learners.ipynb #8362a85e
+_ERASED = [replace(LOGIT_ADJUSTED, l2=l2) for l2 in (1e-4, 2e-3)]
+_MAX_ERASED = 50_000  # rows: plenty to find the groups' directions
+
+
+def _erasure(x: Tensor, labels: Labels, generator: torch.Generator) -> list[Tensor]:
+    """An eraser's readers and directions, and weights that read the aux from what it erases."""
+    kept = torch.randperm(len(labels), generator=generator)[:_MAX_ERASED]
+    sample, labels = x[kept].numpy(force=True), labels[kept]
+    centre, readers, directions = fit_eraser(sample, labels)
+    read = (sample - centre) @ readers
+    to_aux = Contrasts.of(labels).products(read) @ np.linalg.pinv(read.T @ read) @ readers.T
+    return [torch.from_numpy(part).to(x) for part in (readers, directions, to_aux)]
+
+
+def _with_erasure(heads: Heads, readers: Tensor, directions: Tensor, to_aux: Tensor) -> Heads:
+    """Linear heads that were trained on erased features, changed to take the features."""
+    heads.label.data -= heads.label.data @ directions.T @ readers.T
+    heads.aux.data = to_aux.repeat(len(heads.label), 1, 1)
+    heads.bias.data = torch.nn.functional.pad(heads.bias.data, (0, len(to_aux)))
+    return heads
+
 # %% ../../nbs/05_search/06_learners.ipynb #121013c5
 def mean_scorer(models: Sequence[Heads], candidate: int, centre: Tensor, scale: Tensor) -> Scorer:
     scores = models[0].label.shape[1] + models[0].aux.shape[1]
@@ -206,15 +231,27 @@ class HeadLearner:
     centre: Tensor
     scale: Tensor
     device: str = "cpu"
+    erased: bool = False
     cross_fits: bool = True
     notes: list[str] = field(default_factory=list)
 
     def settings(self) -> dict[str, Any]:
-        return {"model": "network" if self.hidden else "linear", "hidden": self.hidden}
+        model = "network" if self.hidden else "linear"
+        return {"model": model, "hidden": self.hidden, "erased": self.erased}
 
     def fit(self, training: TrainingSet, generator: torch.Generator) -> Heads:
-        training = training.stacked()
-        x = self._standard(training.x)
+        stacked = training.stacked()
+        x = self._standard(stacked.x)
+        if not self.erased:
+            return self._trained(x, stacked, generator)
+        once = x if stacked is training else self._standard(training.x)
+        readers, directions, to_aux = _erasure(once, training.labels, generator)
+        heads = self._trained(
+            x.sub_(x @ readers @ directions), replace(stacked, groups=0), generator
+        )
+        return _with_erasure(heads, readers, directions, to_aux)
+
+    def _trained(self, x: Tensor, training: TrainingSet, generator: torch.Generator) -> Heads:
         objectives = self.objectives
         basis = None
         dropout = partial(_drop_inputs, _HIDDEN_DROPOUT if self.hidden else _DROPOUT)
@@ -251,7 +288,10 @@ class HeadLearner:
     def propose(
         x: Tensor, method: Method, kind: str, columns: int
     ) -> tuple[Sequence[Learner], list[str]]:
-        return head_learners(x, method, best_device()), []
+        linear, network = head_learners(x, method, best_device())
+        objectives = [replace(o, l2=o.l2 * x.shape[1]) for o in _ERASED]
+        erased = replace(linear, objectives=objectives, erased=True, notes=[])
+        return [linear, network, erased] if method.corrected else [linear, network], []
 
     @staticmethod
     def restore(state: dict[str, Any]) -> Scorer | None:

@@ -69,7 +69,7 @@ class TrainingSet:
     inputs: Any  # of all rows, in whatever form the learner takes
     index: Tensor  # (n,): this set's rows among those
     labels: Labels
-    weights: Tensor  # (n,)
+    weights: Tensor  # (n,): those that balance the cells
     offsets: Tensor  # (n, classes)
     groups: int  # how many aux scores the model must give beside the label's: all, or none
 
@@ -90,7 +90,8 @@ class TrainingSet:
         return replace(repeated, labels=labels, weights=repeated.weights / rows.bincount()[rows])
 
     def weights_for(self, objective: Objective) -> Tensor:
-        return self.weights if objective.weighted else torch.ones_like(self.weights)
+        """What each row counts for in this candidate's loss."""
+        return self.labels.row_weights * (self.weights if objective.weighted else 1)
 
     @property
     def needs_imputing(self) -> bool:
@@ -204,7 +205,7 @@ class Method:
             kept = strata.subsample(int(strata.counts[strata.counts > 0].min()), generator)
             index, strata = index[kept], strata[kept]
         weights = cell_weights(strata) if self.paper_rule else even_weights(strata)
-        offsets = logit_adjustment(strata, torch.ones(len(strata))).float()
+        offsets = logit_adjustment(strata, strata.row_weights).float()
         if self.weighted and strata.is_additive:
             weights, offsets = additive_balance(strata)
         groups = labels.groups if self.corrected else 0
@@ -231,7 +232,7 @@ class Method:
         if self.corrected and self.weighted:
             weights = shrunk_weights(strata)
             return weights, logit_adjustment(strata, weights)
-        return even_weights(strata) if self.weighted else torch.ones(len(strata)).double(), 0.0
+        return strata.row_weights * (even_weights(strata) if self.weighted else 1), 0.0
 
     def rule(self, table: pd.DataFrame) -> Selection:
         """Select one candidate from their figures."""

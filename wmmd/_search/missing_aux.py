@@ -38,10 +38,10 @@ def principal_sample(
     shuffled = torch.randperm(len(labels), generator=generator)
     known = labels.aux[shuffled] >= 0
     index = torch.cat([shuffled[known][:MAX_MODELLED], shuffled[~known][:MAX_MODELLED]])
-    standard = StandardScaler().fit_transform(x[index].numpy(force=True))
+    standard = np.asarray(StandardScaler().fit_transform(x[index].numpy(force=True)))
     count = min(_MAX_COMPONENTS, x.shape[1], max(2, len(index) // _ROWS_A_COMPONENT))
     with np.errstate(invalid="ignore"):  # constant features have no share of the variance
-        return index, PCA(count, random_state=0).fit_transform(standard).astype(float)
+        return index, np.array(PCA(count, random_state=0).fit_transform(standard), float)
 
 # %% ../../nbs/05_search/10_missing_aux.ipynb #94076570
 _PRIOR_VARIANCE = 0.3  # of a slope: scikit-learn's C

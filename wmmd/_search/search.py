@@ -4,17 +4,18 @@
 
 # %% auto #0
 __all__ = ['LEARNERS', 'propose_learners', 'Blend', 'restore_ensemble', 'OutOfFold', 'cross_fit', 'score_candidates', 'HeldOut',
-           'SearchResult', 'select']
+           'SearchResult', 'with_blend', 'unseen_figures', 'select']
 
 # %% ../../nbs/05_search/11_search.ipynb #78d30a56
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from .._inputs.frames import take_rows
@@ -32,11 +33,12 @@ from wmmd._search.learners import (
 )
 from .methods import MAX_SCORED, Method, cv_splits, scoring_sample
 from .regression import restore_regressors
-from .targets import MAX_TESTED, Target
+from .targets import MAX_TESTED, Target, invariance_figures
 from .trees import TreeLearner
 from ..method.models import Outputs
 from ..method.objective import LogitAdjusted
-from ..method.selection import COLLAPSED, Selection, validate
+from ..method.selection import PRICE, Selection, validate, with_verdict
+from ..method.weights import stratified_folds
 
 # %% ../../nbs/05_search/11_search.ipynb #11a37a03
 LEARNERS: list[BuiltInLearner] = [HeadLearner, TreeLearner]
@@ -104,6 +106,32 @@ def _described(
     settings = learner.settings()
     return table.assign(**settings)[list(dict.fromkeys([*settings, *table]))]
 
+# %% ../../nbs/05_search/11_search.ipynb #e3857f90
+@dataclass(frozen=True)
+class _OnDemand(Sequence):
+    makers: Sequence[Callable[[], Tensor]]
+
+    def __len__(self) -> int:
+        return len(self.makers)
+
+    def __getitem__(self, k: Any) -> Any:
+        return self.makers[k]()
+
+
+def _at_rows(scores: Sequence[Tensor], index: Any) -> _OnDemand:
+    return _OnDemand([partial(lambda k: scores[k][index], k) for k in range(len(scores))])
+
+
+def _kept_once(outputs: Outputs) -> tuple[Tensor, Tensor]:
+    """The scores for the label and for the aux, in float32. Those that are shared stay so."""
+    aux = outputs.aux_logits
+    shared = aux[:1] if aux.stride(0) == 0 else aux
+    return outputs.logits.float(), shared.float().expand_as(aux)
+
+
+def _joined(by_fold: Sequence[tuple[Tensor, Tensor]], k: int) -> Tensor:
+    return torch.cat([torch.cat([label[k], aux[k]], 1) for label, aux in by_fold])
+
 # %% ../../nbs/05_search/11_search.ipynb #e415c1fd
 @dataclass(frozen=True)
 class OutOfFold:
@@ -112,7 +140,7 @@ class OutOfFold:
     method: Method
     target: Target
     table: pd.DataFrame  # a row for each candidate
-    scores: list[Tensor]  # for each, shaped (held-out rows, the target's width + groups)
+    scores: Sequence[Tensor]  # for each, shaped (held-out rows, the target's width + groups)
     fold_models: list[tuple[Learner, list[Any], int]]  # for each, its learner, models and index
     labels: Labels  # of the held-out rows
     counts: Tensor  # of the cells, before any were subsampled
@@ -123,7 +151,7 @@ class OutOfFold:
 
     def at(self, index: Tensor, labels: Labels) -> "OutOfFold":
         """The scores of these rows, which have these labels."""
-        return replace(self, labels=labels, scores=[own[index] for own in self.scores])
+        return replace(self, labels=labels, scores=_at_rows(self.scores, index), stands_for=None)
 
     def ensemble(self, candidate: int) -> Ensemble:
         if candidate == len(self.fold_models):
@@ -131,11 +159,15 @@ class OutOfFold:
         learner, models, index = self.fold_models[candidate]
         return learner.average(models, index)
 
+    @property
+    def erased(self) -> list[int]:
+        """The heads on erased features. Erasure is their correction, and they get no other."""
+        learners = enumerate(learner for learner, _, _ in self.fold_models)
+        return [k for k, own in learners if isinstance(own, HeadLearner) and own.erased]
+
     def of(self, candidate: int) -> "HeldOut":
-        weights = (
-            torch.ones(len(self.labels)).double() if self.stands_for is None else self.stands_for
-        )
-        return HeldOut(self.scores[candidate], self.labels.y, weights)
+        weights = self.labels.row_weights * (1 if self.stands_for is None else self.stands_for)
+        return HeldOut(self.scores[candidate], self.labels, weights)
 
 # %% ../../nbs/05_search/11_search.ipynb #f60ee472
 def cross_fit(
@@ -158,7 +190,7 @@ def cross_fit(
     folds = _worth_scoring(folds, strata, method, generator)
 
     models: list[list[Any]] = [[] for _ in learners]
-    scores: list[list[Tensor]] = [[] for _ in learners]
+    scores: list[list[tuple[Tensor, Tensor]]] = [[] for _ in learners]
     tables = {}
     for used, held in tqdm(folds, "folds", disable=hide_bar(progress and each_fold), leave=False):
         training = method.training_set(x, labels, used.nonzero()[:, 0], target, generator)
@@ -166,10 +198,11 @@ def cross_fit(
         for k, learner in enumerate(learners):
             models[k].append(learner.fit(training, generator))
             outputs = learner.outputs(models[k][-1], held_x)
-            scores[k].append(torch.cat([outputs.logits, outputs.aux_logits], -1).float())
+            scores[k].append(_kept_once(outputs))
             tables[k] = _described(learner, outputs, labels[held], method, generator)
 
     order = torch.cat([held.nonzero()[:, 0] for _, held in folds])
+    fold = torch.repeat_interleave(torch.stack([held.sum() for _, held in folds]))
     notes = [*notes, *(note for learner in learners for note in learner.notes)]
     cell = strata.cell[order]
     if sampled := len(order) < held_out:
@@ -178,9 +211,9 @@ def cross_fit(
         method,
         target,
         table=pd.concat(tables.values(), ignore_index=True),
-        scores=[candidate for by_fold in scores for candidate in torch.cat(by_fold, 1)],
+        scores=_OnDemand([partial(_joined, scores[k], j) for k in tables for j in tables[k].index]),
         fold_models=[(learners[k], models[k], index) for k in tables for index in tables[k].index],
-        labels=labels[order],
+        labels=replace(labels[order], fold=fold),
         rows=order,
         counts=target.scored_rows(strata)[1].counts,
         notes=list(dict.fromkeys(notes)),
@@ -190,6 +223,21 @@ def cross_fit(
     )
 
 # %% ../../nbs/05_search/11_search.ipynb #41daa60e
+def _readout(
+    target: Target,
+    scores: Tensor,
+    labels: Labels,
+    weights: Tensor,
+    offsets: Tensor | float,
+    correct: bool,
+) -> Readout:
+    used = scores if correct else scores[:, : target.width]
+    found = target.readout(used, labels, weights, offsets)
+    return Readout(
+        nn.functional.pad(found.mix, (0, 0, 0, scores.shape[1] - used.shape[1])), found.bias
+    )
+
+
 def score_candidates(
     scores: Sequence[Tensor],
     labels: Labels,
@@ -198,20 +246,26 @@ def score_candidates(
     test: bool,
     seed: int,
     offsets: Tensor | float = 0.0,
+    uncorrected: Sequence[int] = (),
 ) -> tuple[pd.DataFrame, dict[int, Readout]]:
     """Figures for each candidate's out-of-fold scores, and the readout of each that is finite."""
     records: list[dict] = []
     readouts = {}
-    checks = target.checks(labels, weights, offsets, seed) if test else None
+    checks = target.checks(labels, weights, offsets) if test else None
+    strata = target.strata(labels)
     for k, raw in enumerate(scores):
         if not raw.isfinite().all():
             records.append({"loss": np.nan, "failure": "diverged: its scores are not finite"})
             continue
-        readouts[k] = target.readout(raw, labels, weights, offsets)
+        readouts[k] = _readout(target, raw, labels, weights, offsets, k not in uncorrected)
         logits = readouts[k](raw)
         loss = target.loss(logits + offsets, labels.y) @ weights / weights.sum()
         record = {"loss": float(loss), "auroc": target.metric(logits, labels.y, weights)}
-        records.append(record | checks(logits) if checks else record)
+        if checks:
+            record |= checks(logits) | invariance_figures(
+                target.tested(logits, labels), strata, seed
+            )
+        records.append(record)
     return pd.DataFrame(records), readouts
 
 # %% ../../nbs/05_search/11_search.ipynb #49e3c7c4
@@ -233,7 +287,7 @@ def _notes(selection: Selection) -> list[str]:
     best_of_its_kind = finished.groupby(kind)["auroc"].transform("max")
     kept = (finished["auroc"] - 0.5) / (best_of_its_kind - 0.5)
     learnt = best_of_its_kind >= _NEAR_CHANCE
-    collapsed = penalised.index[(learnt & (kept < 1 - COLLAPSED))[penalised.index]]
+    collapsed = penalised.index[(learnt & (kept < 1 - PRICE))[penalised.index]]
     if not learnt.any():
         notes.append("No candidate does much better than chance.")
     elif len(collapsed):
@@ -242,7 +296,9 @@ def _notes(selection: Selection) -> list[str]:
     return notes
 
 # %% ../../nbs/05_search/11_search.ipynb #6095f01f
-def _limits_met(scored: OutOfFold, sample: OutOfFold, units: int, readout: Readout) -> list[str]:
+def _limits_met(
+    scored: OutOfFold, sample: OutOfFold, units: int, winner: int, readout: Readout
+) -> list[str]:
     notes = []
     if len(sample.labels) < (scored.labels.aux >= 0).sum():
         notes.append(f"The choice rests on a sample of {len(sample.labels):,} held-out rows.")
@@ -251,7 +307,7 @@ def _limits_met(scored: OutOfFold, sample: OutOfFold, units: int, readout: Reado
     notes += scored.target.limits(sample.labels)
     if units > MAX_TESTED:
         notes.append(f"The invariance test used a sample of about {MAX_TESTED:,} rows or units.")
-    if not readout.mix[scored.target.width :].any():
+    if not (winner in scored.erased or readout.mix[scored.target.width :].any()):
         notes.append("The winner was not corrected: that gained nothing, or aux could not be read.")
     return notes
 
@@ -260,42 +316,43 @@ class HeldOut(NamedTuple):
     """The selected model's out-of-fold scores, before its readout."""
 
     scores: Tensor
-    y: Tensor
-    weights: Tensor
+    labels: Labels
+    weights: Tensor  # under which the rows are as they came
 
 
 @dataclass(frozen=True)
 class SearchResult:
-    """The selected model. `readout(ensemble(x))` are its logits, calibrated for `prior`."""
+    """The selected model. `readout(ensemble(x))` are its logits, of which the largest is the prediction."""
 
     ensemble: Ensemble
     readout: Readout
-    prior: Tensor  # the share of each stratum
     selection: Selection
     notes: list[str]
     held_out: HeldOut
     tradeoff: pd.DataFrame | None = None
 
     def shifted(self, shift: Tensor, notes: list[str]) -> "SearchResult":
-        """With `shift` added to the logits. The prior moves with them, so they stay calibrated."""
+        """With `shift` added to the logits."""
         readout = Readout(self.readout.mix, self.readout.bias + shift)
-        prior = self.prior * shift.exp()
-        return replace(self, readout=readout, prior=prior, notes=self.notes + notes)
+        return replace(self, readout=readout, notes=self.notes + notes)
 
 # %% ../../nbs/05_search/11_search.ipynb #863711e1
-def _with_blend(predictions: OutOfFold) -> OutOfFold:
+def with_blend(predictions: OutOfFold) -> OutOfFold:
     """The predictions, with the mean of the heads as their last candidate where that may help."""
     heads = [
         k
         for k, (learner, _, _) in enumerate(predictions.fold_models)
-        if isinstance(learner, HeadLearner) and predictions.scores[k].isfinite().all()
+        if isinstance(learner, HeadLearner)
+        and not learner.erased
+        and predictions.scores[k].isfinite().all()
     ]
     if not (predictions.method.corrected and predictions.labels.groups > 2 and len(heads) > 1):
         return predictions
     settings = predictions.table.loc[heads].dropna(axis=1).max().to_dict() | {"model": "blend"}
-    mean = torch.stack([predictions.scores[k] for k in heads]).mean(0)
+    mean = sum((predictions.scores[k] for k in heads), torch.zeros(())) / len(heads)
     table = pd.concat([predictions.table, pd.DataFrame([settings])], ignore_index=True)
-    return replace(predictions, table=table, scores=[*predictions.scores, mean], blended=heads)
+    scores = _OnDemand([*_at_rows(predictions.scores, slice(None)).makers, lambda: mean])
+    return replace(predictions, table=table, scores=scores, blended=heads)
 
 # %% ../../nbs/05_search/11_search.ipynb #2eb2ac07
 def _choose(
@@ -306,16 +363,48 @@ def _choose(
     seed = int(torch.randint(2**31, (), generator=generator))
     weights, offsets = method.scoring_weights(strata)
     figures, readouts = score_candidates(
-        sample.scores, sample.labels, sample.target, weights, method.corrected, seed, offsets
+        sample.scores,
+        sample.labels,
+        sample.target,
+        weights,
+        method.corrected,
+        seed,
+        offsets,
+        sample.erased,
     )
     columns = list(dict.fromkeys([*sample.table, *figures]))
     selection = method.rule(sample.table.combine_first(figures)[columns])
     return selection, readouts[selection.winner], strata.y.bincount(weights, strata.classes)
 
+# %% ../../nbs/05_search/11_search.ipynb #cb692818
+_PARTS = 3
+
+
+def unseen_figures(
+    scored: OutOfFold, candidate: int, tested: Labels, generator: torch.Generator
+) -> dict:
+    """The test against the aux of `tested`, with each row corrected by a readout that never saw it."""
+    target, labels, scores = scored.target, scored.labels, scored.scores[candidate]
+    strata, fold = target.strata(labels), labels.fold
+    if fold is None or len(fold.unique()) == 1:
+        fold = stratified_folds(strata.cell, _PARTS, generator, labels.unit)
+    z = torch.zeros_like(target.tested(scores[:, : target.width].double(), labels))
+    for k in fold.unique():
+        own, others = fold == k, fold != k
+        if len(strata.y[others].unique()) < 2:
+            continue  # nothing can be fitted, so this fold shows no leak
+        balance = scored.method.scoring_weights(strata[others])
+        correct = candidate not in scored.erased
+        readout = _readout(target, scores[others], labels[others], *balance, correct)
+        z[own] = target.tested(readout(scores[own]), labels[own])
+    y, classes = strata.y + strata.classes * fold, strata.classes * (int(fold.max()) + 1)
+    seed = int(torch.randint(2**31, (), generator=generator))
+    return invariance_figures(z, replace(tested, y=y, classes=classes), seed)
+
 # %% ../../nbs/05_search/11_search.ipynb #48b07e27
-def _for_worst_cell(result: SearchResult, sample: OutOfFold) -> SearchResult:
+def _for_worst_cell(result: SearchResult, sample: OutOfFold, prior: Tensor) -> SearchResult:
     logits = result.readout(sample.scores[result.selection.winner])
-    shift, notes = sample.target.threshold(logits, sample.labels, result.prior)
+    shift, notes = sample.target.threshold(logits, sample.labels, prior)
     return result.shifted(shift, notes)
 
 # %% ../../nbs/05_search/11_search.ipynb #3e4838d5
@@ -325,24 +414,23 @@ def _at_strength(
     kept = scoring_sample(predictions.method, predictions.labels, generator)
     scores, labels = predictions.scores[result.selection.winner][kept], predictions.labels[kept]
     path, tradeoff = predictions.target.strengths(
-        scores, labels, predictions.counts, result.readout, result.prior
+        scores, labels, predictions.counts, result.readout
     )
     result = replace(result, tradeoff=tradeoff)
     if strength == 1:
         return result
-    readout, prior = path.at(strength)
     note = (
         f"At strength {strength:g} the model uses the shortcut again; its test was at strength 1."
     )
     untested = replace(result.selection, invariant=None)
     notes = [*result.notes, note]
-    return replace(result, readout=readout, prior=prior, selection=untested, notes=notes)
+    return replace(result, readout=path.at(strength), selection=untested, notes=notes)
 
 # %% ../../nbs/05_search/11_search.ipynb #f1bc7f1d
 def select(predictions: OutOfFold, generator: torch.Generator, strength: float = 1) -> SearchResult:
     """Correct and score every candidate, and finish the one that the method's rule selects."""
     method, target = predictions.method, predictions.target
-    predictions = _with_blend(predictions)
+    predictions = with_blend(predictions)
     scored = predictions.at(*target.scored_rows(predictions.labels))
     strata = target.strata(scored.labels)
     kept = scoring_sample(method, strata, generator)
@@ -350,15 +438,18 @@ def select(predictions: OutOfFold, generator: torch.Generator, strength: float =
 
     selection, readout, prior = _choose(sample, strata[kept], generator)
     winner = selection.winner
-    notes = _notes(selection) + _limits_met(scored, sample, predictions.labels.unit_count, readout)
+    if method.corrected:
+        figures = unseen_figures(sample, winner, sample.labels, generator)
+        selection = with_verdict(selection, figures)
+    notes = _notes(selection) + _limits_met(
+        scored, sample, predictions.labels.unit_count, winner, readout
+    )
     result = SearchResult(
-        predictions.ensemble(winner), readout, prior, selection, notes, predictions.of(winner)
+        predictions.ensemble(winner), readout, selection, notes, predictions.of(winner)
     )
 
     if method.weighted:
-        result = _for_worst_cell(result, sample)
-    result = replace(
-        result, prior=result.prior / result.prior.sum(), notes=result.notes + predictions.notes
-    )
+        result = _for_worst_cell(result, sample, prior)
+    result = replace(result, notes=result.notes + predictions.notes)
     scores_aux = len(readout.mix) > target.width
     return _at_strength(result, scored, strength, generator) if scores_aux else result

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .._inputs.labels import Labels
 from .additive import by_column, stacked
+from .contrasts import FoldShares
 from wmmd._search.correction import (
     Readout,
     StrengthPath,
@@ -59,15 +60,18 @@ class Target(Protocol):
         """The index and the labels of each row as it is scored, which may be more than once."""
 
     def checks(
-        self, labels: Labels, weights: Tensor, offsets: Tensor | float, seed: int
+        self, labels: Labels, weights: Tensor, offsets: Tensor | float
     ) -> Callable[[Tensor], dict]:
-        """A function from these rows' calibrated scores to the figures of their invariance."""
+        """A function from these rows' calibrated scores to the figures that the rule reads."""
+
+    def tested(self, logits: Tensor, labels: Labels) -> Tensor:
+        """The columns that must not depend on the aux, within a stratum."""
 
     def limits(self, labels: Labels) -> list[str]:
         """Notes on what these rows are too few for."""
 
     def strengths(
-        self, scores: Tensor, labels: Labels, counts: Tensor, invariant: Readout, prior: Tensor
+        self, scores: Tensor, labels: Labels, counts: Tensor, invariant: Readout
     ) -> tuple[StrengthPath, pd.DataFrame]:
         """The readouts from the most accurate to the `invariant` one, and their figures."""
 
@@ -130,17 +134,19 @@ class Classification:
         return stacked(labels)
 
     def checks(
-        self, labels: Labels, weights: Tensor, offsets: Tensor | float, seed: int
+        self, labels: Labels, weights: Tensor, offsets: Tensor | float
     ) -> Callable[[Tensor], dict]:
-        ends = WorstShift(labels)  # the same rows serve every candidate
+        ends, shares = WorstShift(labels), FoldShares(labels)  # the same rows serve every candidate
 
         def figures(logits: Tensor) -> dict:
             thin = ends.too_few_rows
             worst = self.metric(logits + offsets, labels.y, weights) if thin else ends.worst(logits)
-            z = logits[:, 1:] - logits[:, :1] if self.width == 2 else logits
-            return {"worst_shift": worst} | invariance_figures(z, labels, seed)
+            return {"worst_shift": worst, "leak": shares.leak(self.tested(logits, labels))}
 
         return figures
+
+    def tested(self, logits: Tensor, labels: Labels) -> Tensor:
+        return logits.diff() if self.width == 2 else logits
 
     def limits(self, labels: Labels) -> list[str]:
         if not WorstShift(labels).too_few_rows:
@@ -152,7 +158,7 @@ class Classification:
         ]
 
     def strengths(
-        self, scores: Tensor, labels: Labels, counts: Tensor, invariant: Readout, prior: Tensor
+        self, scores: Tensor, labels: Labels, counts: Tensor, invariant: Readout
     ) -> tuple[StrengthPath, pd.DataFrame]:
-        path = strength_path(scores, labels, counts, invariant, prior)
+        path = strength_path(scores, labels, counts, invariant)
         return path, path.tradeoff(scores, labels)

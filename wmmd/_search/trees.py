@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._plumbing.storage import DamagedFile
 from .learners import WIDE, Learner
-from .methods import Method, TrainingSet
+from .methods import REWEIGHTED, Method, TrainingSet
 from ..method.models import Outputs
 from ..method.objective import LogitAdjusted, Objective
 
@@ -228,14 +228,18 @@ class TreeEnsemble:
 
 # %% ../../nbs/05_search/07_trees.ipynb #c59b866b
 def regression_trees(
-    x: np.ndarray, y: np.ndarray, sizes: Sequence[tuple[int, int]], generator: torch.Generator
+    x: np.ndarray,
+    y: np.ndarray,
+    sizes: Sequence[tuple[int, int]],
+    generator: torch.Generator,
+    weights: np.ndarray | None = None,
 ) -> Iterator[TreeEnsemble]:
     """A booster of each size. The difference of its two scores predicts `y`."""
     if not sizes:
         return
     lightgbm = load_lightgbm()
     binning = _BOOSTING | {"max_bin": _FEWER_BINS, "num_threads": _threads()}
-    data = lightgbm.Dataset(x, y, params=binning)
+    data = lightgbm.Dataset(x, y, weight=weights, params=binning)
     for leaves, rounds in sizes:
         settings = binning | {
             "learning_rate": _LEARNING_RATE,
@@ -291,7 +295,7 @@ class TreeLearner:
 
     def settings(self) -> dict[str, Any]:
         leaves, rounds = zip(*self.sizes, strict=True)
-        return {"model": "trees", "hidden": 0, "leaves": leaves, "rounds": rounds}
+        return {"model": "trees", "hidden": 0, "erased": False, "leaves": leaves, "rounds": rounds}
 
     def fit(self, training: TrainingSet, generator: torch.Generator) -> TreeEnsemble:
         """The label's booster of each candidate, and one for the aux that they share."""
@@ -317,7 +321,7 @@ class TreeLearner:
         if training.groups:
             every = replace(training, weights=training.weights / chance).stacked()
             known = every[every.labels.aux >= 0]
-            weights = known.weights
+            weights = known.weights_for(REWEIGHTED)
             start = torch.zeros(len(weights), training.groups)
             data = data if torch.equal(known.index, training.index) else _binned(known.x)
             aux.append(_boosted(data, known.labels.aux, weights, start, _AUX_SIZE, generator))

@@ -222,11 +222,13 @@ def _run_epoch(
     if stepper.on_gpu:
         dropout = torch.cuda.default_generators[stepper.device.index]
     dropout.manual_seed(seed + 2 * epoch + 1)
-    steps = _steps(schedule, stepper.labels)
+    steps, sample_weight = _steps(schedule, stepper.labels), stepper.labels.sample_weight
     for step, (index, stands_for) in enumerate(batches(cell, schedule, steps, draws)):
         elapsed = (epoch + step / steps) / schedule.epochs
         decay = (1 + math.cos(math.pi * elapsed)) / 2 if schedule.anneal else 1
         penalise, rate = elapsed >= schedule.warm_start, schedule.learning_rate * decay
+        if sample_weight is not None:
+            stands_for = stands_for * sample_weight[index].float()
         stepper.step(*stepper.batch(index, draws), index, stands_for, penalise, rate)
         bar.update()
     stepper.end_epoch()

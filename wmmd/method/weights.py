@@ -22,14 +22,14 @@ from .._inputs.values import merge_spellings
 # %% ../../nbs/04_method/01_weights.ipynb #6de48b4f
 def cell_weights(labels: Labels) -> Tensor:
     """Equation 2 for each row, and zero where aux is unknown."""
-    counts = labels.counts.double()
-    independent = counts.sum(1, keepdim=True) * counts.sum(0) / counts.sum()
-    return (independent / counts.clamp_min(1))[labels.y, labels.aux] * (labels.aux >= 0)
+    masses = labels.masses.double()
+    independent = masses.sum(1, keepdim=True) * masses.sum(0) / masses.sum()
+    return (independent / masses)[labels.y, labels.aux].where(labels.aux >= 0, 0)
 
 # %% ../../nbs/04_method/01_weights.ipynb #00a65d49
 def even_weights(labels: Labels) -> Tensor:
     """Weights under which every cell counts alike, and zero where aux is unknown."""
-    return (labels.aux >= 0) / labels.counts.double().clamp_min(1)[labels.y, labels.aux]
+    return (1 / labels.masses.double())[labels.y, labels.aux].where(labels.aux >= 0, 0)
 
 # %% ../../nbs/04_method/01_weights.ipynb #52f8c3f9
 def _effective_size(weights: Tensor) -> float:
@@ -84,7 +84,7 @@ def logit_adjustment(labels: Labels, weights: Tensor) -> Tensor:
     """log P(y | aux) / P(y) under `weights`, shaped (n, classes). Zero where aux is unknown."""
     cells = labels.classes * labels.groups
     mass = labels.cell.bincount(weights.double(), cells)[:cells].view(labels.classes, labels.groups)
-    mass = mass + weights.max() / 2
+    mass = mass + (weights / labels.row_weights).max() / 2
     ratio = (mass / mass.sum(0)) / (mass.sum(1, keepdim=True) / mass.sum())
     return ratio.log().T[labels.aux] * (labels.aux >= 0)[:, None]
 
@@ -94,7 +94,8 @@ PSEUDO_COUNT = 30  # rows: the mean of this many is good to a fifth of a standar
 
 def shrunk_weights(labels: Labels) -> Tensor:
     """Weights under which large cells count alike, and small ones by their size."""
-    return (labels.aux >= 0) / (labels.counts.double() + PSEUDO_COUNT)[labels.y, labels.aux]
+    counts = labels.counts.double()[labels.y, labels.aux]
+    return labels.row_weights * even_weights(labels) * counts / (counts + PSEUDO_COUNT)
 
 # %% ../../nbs/04_method/01_weights.ipynb #d4bd9e6d
 def check_connected(labels: Labels) -> list[str]:

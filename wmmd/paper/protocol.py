@@ -158,6 +158,7 @@ PROFILES = {
 }
 
 # %% ../../nbs/12_paper/02_protocol.ipynb #b75296e7
+_EFFECT_OF_A_SHARE = 0.88  # the test's effect size over the root of the leak, for two groups
 _COLLAPSED = 0.05  # unpenalised models keep about half of their variance, or more
 
 
@@ -175,7 +176,9 @@ def _selections(family: str, table: pd.DataFrame) -> Iterator[tuple[str, Selecti
         return table.filter(regex=f"^{prefix}_").rename(columns=lambda c: c.partition("_")[2])
 
     if family == "Default":
-        yield family, invariant_rule(figures("corrected"))
+        found = figures("corrected")
+        of_effect = (found["effect_size"] / _EFFECT_OF_A_SHARE) ** 2  # for a sweep of format 3
+        yield family, invariant_rule(found.assign(leak=found.get("leak", of_effect)))
     elif family == "Logit-adjusted":
         yield family, standard_rule(figures("weighted"))
     for name, method in PAPER_METHODS.items():

@@ -56,7 +56,12 @@ from .._inputs.values import Reading
 from .._plumbing.device import using_device
 from .._plumbing.storage import DamagedFile
 from .._search.any_estimator import EstimatorLearner
-from .._search.correction import OperatingPoint, Readout, fit_readout, point_threshold
+from wmmd._search.correction import (
+    Calibration,
+    OperatingPoint,
+    fit_calibration,
+    point_threshold,
+)
 from .._search.learners import Learner
 from .._search.methods import Method, method_named
 from .._search.missing_aux import is_fair_sample, model_labelled
@@ -70,7 +75,7 @@ from wmmd._search.search import (
     with_blend,
 )
 from .._search.targets import Classification
-from ..method.selection import passes
+from ..method.selection import verdict
 from ..method.trainer import MIN_OF_A_CELL, check_precision
 from ..method.weights import seeded
 
@@ -134,7 +139,10 @@ def read_classes(
     return given, reading.finish()
 
 
-def _at_point(result: SearchResult, point: OperatingPoint, data: Labels) -> SearchResult:
+def _to_point(
+    result: SearchResult, point: OperatingPoint, data: Labels
+) -> tuple[Tensor, list[str]]:
+    """What to add to the logits to meet the target, and notes on that."""
     positive, classes = data.roles.positive, data.class_names
     scores, held, weights = result.held_out
     logits = result.readout(scores)
@@ -148,15 +156,7 @@ def _at_point(result: SearchResult, point: OperatingPoint, data: Labels) -> Sear
     if caution:
         warnings.warn(caution, stacklevel=3)
         notes.append(caution)
-    return result.shifted(shift, notes)
-
-# %% ../../nbs/07_estimators/01_classifier.ipynb #14215ae5
-def _calibration(result: SearchResult, prior: Tensor) -> Readout:
-    """From the logits that predict, to log-probabilities where the classes have these shares."""
-    scores, labels, weights = result.held_out
-    fitted = fit_readout(result.readout(scores), labels, weights)
-    shares = labels.y.bincount(weights, labels.classes) / weights.sum()
-    return Readout(fitted.mix, fitted.bias + (prior / shares).log().where(shares > 0, 0))
+    return shift, notes
 
 # %% ../../nbs/07_estimators/01_classifier.ipynb #eee36220
 def _infers_aux(method: Method, labels: Labels) -> bool:
@@ -178,22 +178,22 @@ def _tested_on_given(
     result: SearchResult, predictions: OutOfFold, data: Labels, generator: torch.Generator
 ) -> SearchResult:
     """The result, with a verdict from the aux that `data` has alone."""
-    if result.selection.invariant is None:
+    if not predictions.method.corrected:
         return result
     given, logits = data[predictions.rows], result.readout(result.held_out.scores)
     own_class = logits.log_softmax(1).gather(1, given.y[:, None])[:, 0]
     known = predictions.labels.aux >= 0
     scored = with_blend(predictions).at(known, predictions.labels[known])
     figures = unseen_figures(scored, result.selection.winner, given[known], generator)
-    invariant = bool(passes(figures))
+    invariant = verdict(figures)
     outcome = f"On the given labels alone, the model {'passed' if invariant else 'failed'} it."
-    selection = replace(result.selection, invariant=invariant)
-    are_few = figures["underpowered"] and (invariant or 2 * (given.aux >= 0).sum() < len(given))
-    if are_few or not is_fair_sample(own_class, given):
+    are_few = figures["underpowered"] and 2 * (given.aux >= 0).sum() < len(given)
+    if invariant is None or are_few or not is_fair_sample(own_class, given):
+        invariant = None
         outcome = (
             "The given labels are too few, or no fair sample, to show that the shortcut is gone."
         )
-        selection = replace(selection, invariant=None)
+    selection = replace(result.selection, invariant=invariant)
     note = f"The candidates' invariance test counted model-labelled rows. {outcome}"
     return replace(result, selection=selection, notes=[*result.notes, note])
 
@@ -329,15 +329,17 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
     def _learn(self, problem: Problem, given: Arguments, inputs: list, features: Any) -> None:
         data = problem.data
         result = self._search(problem, given, inputs, features)
-        prior = class_shares(self.class_prior, data)
+        prior, (scores, held, weights) = class_shares(self.class_prior, data), result.held_out
+        self._calibration = fit_calibration(result.readout(scores), held, weights, prior)
         if point := operating_point(self):
-            result = _at_point(result, point, data)
+            shift, notes = _to_point(result, point, data)
+            result = result.shifted(shift, notes)
+            self._calibration = self._calibration._replace(shift=-shift)
         self._keep(result)
         if isinstance(tuned := result.ensemble, TunedEncoder):  # its network joins the featuriser
             self.featuriser_ = cast(EncoderFeaturiser, self.featuriser_).tuned(tuned.encoder)
             self._ensemble = tuned.heads
             self.n_features_in_ = len(tuned.heads.centre)
-        self._calibration = _calibration(result, prior)
         self.classes_, self.class_prior_ = given.classes, prior.numpy()
         self.threshold_ = (
             decision_threshold(self, data.roles.positive) if data.classes == 2 else None
@@ -368,7 +370,8 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
                 progress=self.verbose,
             )
             result = select(predictions, generator, self.strength)
-        return _tested_on_given(result, predictions, data, generator) if inferred else result
+        is_tested = inferred and self.strength == 1
+        return _tested_on_given(result, predictions, data, generator) if is_tested else result
 
     def _learners(
         self, x: Any, inputs: list, y: Tensor, classes: np.ndarray, method: Method, scratch: Path
@@ -413,7 +416,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         self.threshold_ = [member.threshold_ for member in members]
 
     def _prediction(self, scores: Tensor) -> Prediction:
-        probabilities = self._calibration(scores).softmax(1)
+        probabilities = self._calibration(scores)
         margins = scores.diff()[:, 0] if len(self.classes_) == 2 else scores
         return Prediction(
             self.classes_[scores.argmax(1).numpy()], probabilities.numpy(), margins.numpy()
@@ -472,7 +475,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
             "class_prior": np.asarray(self.class_prior_).tolist(),
             "threshold": self.threshold_,
         }
-        calibration = {f"calibration/{k}": v for k, v in vars(self._calibration).items()}
+        calibration = {f"calibration/{k}": v for k, v in self._calibration._asdict().items()}
         return classes | about, tensors | calibration
 
     def _restore_label(self, about: dict[str, Any], tensors: dict[str, Any]) -> None:
@@ -480,7 +483,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         self.classes_ = np.array(about["classes"], about["class_type"])
         self.class_prior_ = np.array(about["class_prior"])
         self.threshold_ = about["threshold"]
-        self._calibration = Readout(tensors["calibration/mix"], tensors["calibration/bias"])
+        self._calibration = Calibration(*(tensors[f"calibration/{k}"] for k in Calibration._fields))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -490,7 +493,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
 # %% ../../nbs/07_estimators/01_classifier.ipynb #a1975209
 def decision_threshold(model: Any, positive: int) -> float:
     """The probability above which the model of one label predicts class `positive` of two."""
-    return float(model._calibration.bias.softmax(0)[positive])
+    return float(model._calibration(torch.zeros(1, 2))[0, positive])
 
 # %% ../../nbs/07_estimators/01_classifier.ipynb #aa5a18ed
 def _check_parts(model: InvariantEstimator, features: int) -> None:

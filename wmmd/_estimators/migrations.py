@@ -41,7 +41,7 @@ from .._plumbing.device import best_device
 from .._plumbing.storage import check_version
 from .._search.any_estimator import EstimatorEnsemble, Recoded
 from .._search.contrasts import Interval
-from .._search.correction import Readout
+from .._search.correction import Calibration, Readout
 from .._search.trees import TreeEnsemble
 from ..method.invariant_loss import InvariantLoss, no_rows
 from ..method.objective import Objective
@@ -222,8 +222,8 @@ def _to_version_7(about: dict[str, Any], tensors: dict[str, Any]) -> State:
         about["source"] = source | {"recipe": source["recipe"] or "cut"}
     for name in [name for name in tensors if name.endswith("prior_shift")]:
         shift, prefix = tensors.pop(name), name.removesuffix("prior_shift")
-        tensors[f"{prefix}calibration/mix"] = torch.eye(len(shift), dtype=torch.float64)
-        tensors[f"{prefix}calibration/bias"] = shift
+        same = Calibration(torch.zeros_like(shift), torch.ones_like(shift), shift)
+        tensors |= {f"{prefix}calibration/{k}": v for k, v in same._asdict().items()}
     return about, tensors
 
 

@@ -175,7 +175,8 @@ def _last_step(before: pd.Series, steps: Iterator[pd.Series]) -> tuple[int, pd.S
         if further["label, linear"] < least or (is_enough and helps_a_probe):
             break
         step, kept = step + 1, further
-    if not is_enough:
+    is_easier = (kept[:2] > (before[:2] + _NOISE).clip(lower=_SLIGHT)).any()
+    if not is_enough and (is_easier or kept[:2].sum() > before[:2].sum() / 2):
         raise ValueError(_WOULD_STAY.format(*kept[:2], *before[:2]))
     return step, kept
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LEVEL', 'FOLDS', 'PRICE', 'SAME_LEAK', 'NEGLIGIBLE', 't_test', 'validate', 'Selection', 'usable', 'standard_rule',
-           'two_step_rule', 'luck', 'passes', 'invariant_rule', 'with_verdict']
+           'two_step_rule', 'luck', 'passes', 'invariant_rule', 'verdict', 'with_verdict']
 
 # %% ../../nbs/04_method/06_selection.ipynb #78d30a56
 from collections.abc import Sequence
@@ -143,9 +143,20 @@ def invariant_rule(table: pd.DataFrame) -> Selection:
     return Selection(table, winner, reason, bool(table.loc[winner, "passed"]))
 
 
-def with_verdict(selection: Selection, figures: dict) -> Selection:
-    """The selection, with the outcome of another test of its winner."""
-    if passes(figures) and figures["underpowered"]:
-        reason = f"{selection.reason} The held-out rows are too few to show that it is invariant."
-        return replace(selection, reason=reason, invariant=None)
-    return replace(selection, invariant=bool(passes(figures)))
+_TOLERATED = 0.09  # an effect size: a fifth of a standard deviation, as in the audit
+_SURE = 0.01
+
+
+def verdict(figures: Any) -> bool | None:
+    """Whether a test on unseen rows shows invariance, or a leak. None if it shows neither."""
+    if figures["pvalue"] > LEVEL or figures["effect_size"] < _TOLERATED:
+        return None if figures["underpowered"] else True
+    return False if figures["pvalue"] <= _SURE else None
+
+
+def with_verdict(selection: Selection, figures: Any) -> Selection:
+    invariant = verdict(figures)
+    unsure = " The held-out rows are too few to show whether it is invariant."
+    return replace(
+        selection, invariant=invariant, reason=selection.reason + unsure * (invariant is None)
+    )

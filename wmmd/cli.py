@@ -187,12 +187,17 @@ def _label(args: argparse.Namespace) -> None:
     request = _request(args)
     from wmmd._commands.label import PAGE, SHEET, label_table
 
-    asked, known, command = label_table(request, args.n, partial(print, flush=True))
+    asked, known, is_needed, command = label_table(request, args.n, partial(print, flush=True))
     if known:  # so that a typing error shows
         print("Answers so far:", ", ".join(f"{name} ({count:,})" for name, count in known.items()))
+        print(
+            "Another round is needed."
+            if is_needed
+            else "They are enough, so this round is optional."
+        )
     print(f"Look at {args.out / PAGE}, and fill in the {asked} new rows of {args.out / SHEET}.")
-    if not known:
-        print("Then run this command again, for a second round.")
+    if is_needed:
+        print("Then run this command again, to see whether you have enough.")
     print(f"To fit with the answers: {command}")
 
 # %% ../nbs/09_commands/09_cli.ipynb #7fce9a5a

@@ -164,16 +164,6 @@ def _infers_aux(method: Method, labels: Labels) -> bool:
     return is_missing and method.weighted and method.can_add
 
 
-def _with_model_labels(
-    x: Tensor | None, labels: Labels, method: Method, generator: torch.Generator
-) -> tuple[Labels, Method, list[str]]:
-    completed, notes = (labels, []) if x is None else model_labelled(x, labels, generator)
-    if completed is not None:
-        return completed, method, notes
-    warnings.warn(notes[0], stacklevel=5)
-    return labels, method_named("plain"), notes
-
-
 def _tested_on_given(
     result: SearchResult, predictions: OutOfFold, data: Labels, generator: torch.Generator
 ) -> SearchResult:
@@ -351,9 +341,14 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         """Cross-fit and select."""
         data, method, _ = problem
         labels, inferred, generator = data, list[str](), seeded(self.random_state)
+        trust = 1.0
         if _infers_aux(method, labels):
             own = self._features(inputs) if self.finetune else numeric_features(features)
-            labels, method, inferred = _with_model_labels(own, labels, method, generator)
+            if own is not None:
+                labels, trust, inferred = model_labelled(own, labels, generator)
+        if trust < 1:
+            warnings.warn(inferred[0], stacklevel=5)
+            method = method if trust else method_named("plain")
         with tempfile.TemporaryDirectory() as scratch:
             x, learners, left_out = self._learners(
                 features, inputs, data.y, given.classes, method, Path(scratch)
@@ -369,8 +364,8 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
                 notes=[*inferred, *left_out],
                 progress=self.verbose,
             )
-            result = select(predictions, generator, self.strength)
-        is_tested = inferred and self.strength == 1
+            result = select(predictions, generator, self.strength * trust)
+        is_tested = inferred and self.strength * trust == 1
         return _tested_on_given(result, predictions, data, generator) if is_tested else result
 
     def _learners(

@@ -22,7 +22,7 @@ from .._inputs.frames import take_rows
 from .._inputs.labels import Labels
 from .._plumbing.storage import DamagedFile, hide_bar
 from .any_estimator import EstimatorLearner
-from .contrasts import FoldShares
+from .contrasts import FoldShares, Interval
 from .correction import Readout
 from wmmd._search.learners import (
     BuiltInLearner,
@@ -379,7 +379,6 @@ def _choose(
 
 # %% ../../nbs/05_search/11_search.ipynb #cb692818
 _PARTS = 3
-_MAX_UNSEEN = 0.04  # of the variance: the audit's tolerance
 
 
 def unseen_figures(
@@ -399,11 +398,10 @@ def unseen_figures(
         correct = candidate not in scored.erased
         readout = _readout(target, scores[others], labels[others], *balance, correct)
         z[own] = target.tested(readout(scores[own]), labels[own])
-    y, classes = strata.y + strata.classes * fold, strata.classes * (int(fold.max()) + 1)
     seed = int(torch.randint(2**31, (), generator=generator))
-    figures = invariance_figures(z, replace(tested, y=y, classes=classes), seed)
-    highest = np.nanmax([0, *(share.high for share in FoldShares(replace(tested, fold=fold))(z))])
-    return figures | {"underpowered": figures["underpowered"] or highest > _MAX_UNSEEN}
+    shares = FoldShares(replace(tested, fold=fold))(z)
+    leak = max(shares, key=lambda share: np.nan_to_num(share.high), default=Interval())
+    return invariance_figures(z, target.strata(tested), seed) | {"leak": leak}
 
 # %% ../../nbs/05_search/11_search.ipynb #48b07e27
 def _for_worst_cell(result: SearchResult, sample: OutOfFold, prior: Tensor) -> SearchResult:

@@ -8,6 +8,7 @@ __all__ = ['RIVALS', 'Trial', 'compare', 'summarise']
 # %% ../../nbs/11_studies/03_compare.ipynb #8e28b69d
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
@@ -20,6 +21,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from .._estimators.base import unchecked_scores
 from .._estimators.classifier import InvariantClassifier
 from .._inputs.labels import Labels
 from wmmd._plumbing.storage import (
@@ -32,6 +34,7 @@ from wmmd._plumbing.storage import (
     stored_result,
     write_json,
 )
+from .._search.contrasts import FoldShares
 from .rivals import GENERAL_RIVALS, SITE_RIVALS, TABLE_RIVALS, ablations
 from wmmd._studies.tasks import (
     BUDGET_TASKS,
@@ -55,7 +58,14 @@ from ..paper.protocol import half_width
 
 # %% ../../nbs/11_studies/03_compare.ipynb #4ac29d32
 RIVALS = ("auto", "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T")
-_NOT_ABLATED = "birds", "digits-3x3", "skin"  # to save time
+_NOT_ABLATED = (
+    "birds",
+    "digits-3x3",
+    "skin",
+    "skin-repair",
+    "mri_quality",
+    "microbiome",
+)  # to save time
 _Entries = Iterator[tuple[dict[str, Any], Tensor]]
 
 
@@ -74,15 +84,21 @@ def _entries(task: str, splits: Splits, seed: int, is_table: bool) -> _Entries:
     needed = not task.endswith("no shortcut")
     for method in RIVALS if needed else ("auto", "plain"):
         model = InvariantClassifier(method, seed)
-        model.fit(training.x, training.labels.y, training.labels.aux, validation, units)
+        try:
+            model.fit(training.x, training.labels.y, training.labels.aux, validation, units, bins=0)
+        except ValueError:
+            if method in ("auto", "plain"):
+                raise
+            continue  # a method that rests on weights refuses a site that lacks a label
         (winner,) = model.candidates_[model.candidates_["chosen"]].to_dict("records")
         chosen = {key: winner[key] for key in ("model", "hidden", "offsets", "alpha")}
-        yield {"method": method, **chosen}, torch.from_numpy(model.predict_proba(test.x))
+        yield {"method": method, **chosen}, unchecked_scores(model, test.x).softmax(1)
     if needed:
         rivals = GENERAL_RIVALS | (TABLE_RIVALS if is_table else {})
         rivals |= SITE_RIVALS if rows.labels.groups > 2 else {}
         for method in _installed(rivals):
-            yield {"method": method}, torch.from_numpy(rivals[method](rows, test.x, seed))
+            with suppress(ValueError):  # the remover may refuse
+                yield {"method": method}, torch.from_numpy(rivals[method](rows, test.x, seed))
         if task not in _NOT_ABLATED:
             for method, logits in ablations(rows, test.x, seed, with_trees=is_table):
                 yield {"method": method}, logits.softmax(1)
@@ -93,7 +109,7 @@ def _by_pairs(scores: Tensor, test: Labels) -> dict[str, float]:
     for positives, negatives in product(range(test.groups), repeat=2):
         kept = test.aux == torch.where(test.y == 1, positives, negatives)
         pairs[positives, negatives] = auroc(scores[kept], test.y[kept])
-    return {"worst_pair": float(pairs.min()), "within_auroc": float(pairs.diagonal().mean())}
+    return {"worst_pair": float(pairs.min()), "within_auroc": float(pairs.diagonal().nanmean())}
 
 
 def _figures(scores: Tensor, test: Labels) -> dict[str, float]:
@@ -106,6 +122,8 @@ def _figures(scores: Tensor, test: Labels) -> dict[str, float]:
     else:
         curve = shift_curve(scores, test, torch.arange(test.classes))
         figures |= {"worst_shift": curve.min(), **{f"auroc_{s}": v for s, v in curve.items()}}
+    if test.groups > 1:
+        figures["leak"] = FoldShares(test).leak(scores)
     return figures | {"worst_group": worst_group_accuracy(scores.argmax(1), test)}
 
 # %% ../../nbs/11_studies/03_compare.ipynb #1844be4b
@@ -137,7 +155,7 @@ class Trial:
     @property
     def key(self) -> str:
         methods = [*RIVALS, *_installed(_CLASSIFIERS)]
-        return identity("comparison", 6, self.task, self.seed, methods, _digests(self.data))
+        return identity("comparison", 7, self.task, self.seed, methods, _digests(self.data))
 
     def run(self, checkpoint: Path) -> Result:
         with one_thread(), threadpool_limits(1), warnings.catch_warnings(action="ignore"):
@@ -155,7 +173,7 @@ class _RegressionTrial(Trial):
     @property
     def key(self) -> str:
         methods = _installed(REGRESSORS)
-        return identity("regression", 1, self.task, self.seed, methods, _digests(self.data))
+        return identity("regression", 2, self.task, self.seed, methods, _digests(self.data))
 
     def records(self) -> Iterator[dict[str, Any]]:
         return regression_records(self.task, self.data, self.seed, _installed(REGRESSORS))
@@ -164,7 +182,7 @@ class _RegressionTrial(Trial):
 class _BudgetTrial(Trial):
     @property
     def key(self) -> str:
-        return identity("label budgets", 3, self.task, self.seed, _digests(self.data))
+        return identity("label budgets", 4, self.task, self.seed, _digests(self.data))
 
     def records(self) -> Iterator[dict[str, Any]]:
         for task, rows, test in budget_problems(self.task, self.data, self.seed):
@@ -187,7 +205,7 @@ def _tasks_to_run(data: Path | None, tasks: Sequence[str] | None) -> Sequence[st
 
 # %% ../../nbs/11_studies/03_compare.ipynb #ed0105d3
 def _by_trial(results: Sequence[Result]) -> pd.DataFrame:
-    """A row for each task, method and seed."""
+    """A row for each task, method and seed, unless the method refused one of the splits."""
     if failures := [result.failure for result in results if result.failure]:
         raise ValueError(
             f"{len(failures)} of {len(results)} jobs failed, the first with {failures[0]}"
@@ -195,7 +213,8 @@ def _by_trial(results: Sequence[Result]) -> pd.DataFrame:
     splits = pd.DataFrame([record for result in results for record in result.records])
     trials = splits.groupby(["task", "method", "seed"], sort=False)
     measures = list(splits.filter(regex="auroc|^worst|^leak|error$"))
-    return trials.first().assign(**trials[measures].mean()).reset_index()
+    is_whole = trials.size() == trials.size().groupby(["task", "seed"]).transform("max")
+    return trials.first().assign(**trials[measures].mean())[is_whole].reset_index()
 
 # %% ../../nbs/11_studies/03_compare.ipynb #77f34319
 def _trial(task: str, data: Path, progress: bool) -> Trial:

@@ -19,6 +19,7 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
+from .._estimators.remover import ShortcutRemover
 from .._search.learners import Learner, head_learners
 from .._search.methods import LOGIT_ADJUSTED, METHODS, REWEIGHTED, UNBALANCED, with_penalty
 from .._search.search import OutOfFold, cross_fit, select
@@ -111,9 +112,20 @@ def _logit_adjusted(rows: Examples, x: Tensor, seed: int) -> np.ndarray:
     return (test @ slopes + bias).softmax(1).numpy(force=True)
 
 # %% ../../nbs/11_studies/01_rivals.ipynb #3b34b6f6
+def _behind_the_remover(rows: Examples, x: Tensor, seed: int) -> np.ndarray:
+    labels = rows.labels
+    remover = ShortcutRemover(seed, task="classification")
+    remover.fit(rows.x, labels.y, labels.aux, False if labels.unit is None else labels.unit, bins=0)
+    training, test = (torch.from_numpy(remover.transform(part)) for part in (rows.x, x))
+    return _logistic(replace(rows, x=training), test, seed)
+
+
 _Rival = Callable[[Examples, Tensor, int], np.ndarray]
 GENERAL_RIVALS: dict[str, _Rival] = {"weighted trees": _weighted_trees, "LEACE": _leace}
-SITE_RIVALS: dict[str, _Rival] = {"logistic, adjusted": _logit_adjusted}
+SITE_RIVALS: dict[str, _Rival] = {
+    "logistic, adjusted": _logit_adjusted,
+    "remover, logistic": _behind_the_remover,
+}
 TABLE_RIVALS: dict[str, _Rival] = {
     "logistic": _logistic,
     "Fairlearn, trees": partial(_fairlearn, _trees),

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GroupKFold, StratifiedKFold
 from sklearn.pipeline import make_pipeline
@@ -25,6 +26,7 @@ from sklearn.preprocessing import SplineTransformer, StandardScaler
 from torch import Tensor, nn
 
 from .._audit.report import leave_one_group_out
+from .._estimators.base import unchecked_scores
 from .._estimators.classifier import InvariantClassifier
 from .._estimators.regressor import InvariantRegressor
 from .._estimators.remover import ShortcutRemover
@@ -55,7 +57,23 @@ TASK_FILES = {
     "adult": "tables/adult.csv",
     "heart": "tables/heart.csv",
     "reviews": "tables/reviews.csv",
+    "skin-repair": "skin/metadata.csv",
+    "mri_quality": "tables/mri_quality.csv",
+    "microbiome": "tables/microbiome.csv",
 }
+_TRACE = 1e-5  # is added to a species' share before its logarithm is taken
+
+
+def _small_lesions(folder: Path) -> Examples:
+    """One picture of each lesion, at 24 px."""
+
+    def pixels(path: str) -> np.ndarray:
+        with Image.open(folder / path) as picture:
+            return np.asarray(picture.convert("RGB").resize((24, 24)))
+
+    table = pd.read_csv(folder / "metadata.csv").drop_duplicates("lesion_id")
+    x = torch.from_numpy(np.stack(list(map(pixels, table["path"])))).permute(0, 3, 1, 2).float()
+    return Examples((x - x.mean()) / x.std(), prepare_labels(table["label"], table["source"]))
 
 
 def _waterbirds(folder: Path, task: str, progress: bool) -> Splits:
@@ -77,6 +95,8 @@ def task_source(task: str, folder: Path, progress: bool) -> TaskSource:
         return gather(folder / "cub", folder / "scenes", progress=progress)
     if task.startswith("waterbirds"):
         return _waterbirds(folder, task, progress)
+    if task == "skin-repair":
+        return _small_lesions(folder / "skin")
     if task == "skin":
         table = pd.read_csv(folder / "skin" / "metadata.csv")
         labels = prepare_labels(table["label"], table["source"], table["lesion_id"])
@@ -87,6 +107,11 @@ def task_source(task: str, folder: Path, progress: bool) -> TaskSource:
         table = table[table["site"].isin(two_sites)]
         x = TextFeaturiser(DEFAULT_ENCODER).transform(table["text"].tolist(), progress)
         return Examples(x, prepare_labels(table["sentiment"], table["site"]))
+    if task == "mri_quality":
+        return table.rename(columns={"quality": "y", "site": "aux"})
+    if task == "microbiome":
+        logs = table.select_dtypes("number").add(_TRACE).map(np.log)
+        return logs.assign(y=table["study_condition"], aux=table["study"])
     if task == "adult":
         return table.drop(columns="fnlwgt").rename(columns={"income": "y", "sex": "aux"})
     table["chol"] = table["chol"].mask(table["chol"] == 0)
@@ -171,7 +196,15 @@ def _table_problems(task: str, table: pd.DataFrame, generator: torch.Generator) 
         for _, known, unseen in leave_one_group_out(labels):
             yield task, _with_validation(*_tabulated(table, labels, known, unseen), generator)
         return
-    tested = stratified_folds(labels.cell, _TEST_FOLDS, generator) == 0
+    fold = stratified_folds(labels.cell, _TEST_FOLDS, generator)
+    if task != "adult":  # a small table has each of its folds tested
+        for k in range(_TEST_FOLDS):
+            yield (
+                task,
+                _with_validation(*_tabulated(table, labels, fold != k, fold == k), generator),
+            )
+        return
+    tested = fold == 0
     shuffled = replace(labels, aux=labels.aux[torch.randperm(len(labels), generator=generator)])
     for name, part in ((task, labels), (f"{task}, no shortcut", shuffled)):
         yield name, _with_validation(*_tabulated(table, part, ~tested, tested), generator)
@@ -182,11 +215,40 @@ def _folded_problems(task: str, rows: Examples, generator: torch.Generator) -> _
     for k in range(_TEST_FOLDS):
         yield task, _with_validation(rows[fold != k], rows[fold == k], generator)
 
+# %% ../../nbs/11_studies/02_tasks.ipynb #85c52067
+_TAUGHT, _REPAIRED = 2000, 1000  # lesions
+_EPOCHS = 12
+
+
+def _to_repair(pictures: Examples, generator: torch.Generator) -> Splits:
+    order = torch.randperm(len(pictures), generator=generator)
+    taught, used, tested = order.tensor_split([_TAUGHT, _TAUGHT + _REPAIRED])
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(generator.initial_seed())
+        network = nn.Sequential(
+            *(nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU()),
+            *(nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()),
+            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2)),
+        )
+    optimiser = torch.optim.Adam(network.parameters(), 3e-3)
+    for _ in range(_EPOCHS):
+        for batch in taught[torch.randperm(len(taught), generator=generator)].split(64):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(
+                network(pictures.x[batch]), pictures.labels.y[batch]
+            ).backward()
+            optimiser.step()
+    with torch.no_grad():
+        rows = replace(pictures, x=network.eval()[:-1](pictures.x))
+    return _with_validation(rows[used], rows[tested], generator)
+
 # %% ../../nbs/11_studies/02_tasks.ipynb #02bd60f2
 def task_problems(task: str, source: TaskSource, seed: int) -> _Problems:
     """Each of the task's splits, with the name that it is reported under."""
     if isinstance(source, tuple):
         yield task, source
+    elif isinstance(source, Examples) and task == "skin-repair":
+        yield task, _to_repair(source, seeded(seed))
     elif isinstance(source, Examples):
         problems = _folded_problems if task == "skin" else _subsampled_problems
         yield from problems(task, source, seeded(seed))
@@ -429,7 +491,7 @@ def budget_entries(
         model = InvariantClassifier(method, seed)
         units = False if rows.labels.unit is None else rows.labels.unit
         model.fit(rows.x, rows.labels.y, aux.double().where(aux >= 0, torch.nan), units=units)
-        return torch.from_numpy(model.predict_proba(x))
+        return unchecked_scores(model, x).softmax(1)
 
     plain = scores("plain", 0 * rows.labels.aux)
     yield {"method": "no labels"}, plain

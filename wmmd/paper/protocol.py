@@ -177,8 +177,11 @@ def _selections(family: str, table: pd.DataFrame) -> Iterator[tuple[str, Selecti
 
     if family == "Default":
         found = figures("corrected")
-        of_effect = (found["effect_size"] / _EFFECT_OF_A_SHARE) ** 2  # for a sweep of format 3
-        yield family, invariant_rule(found.assign(leak=found.get("leak", of_effect)))
+        of_effect = (found["effect_size"] / _EFFECT_OF_A_SHARE) ** 2  # older sweeps have no leak
+        yield (
+            family,
+            invariant_rule(found.assign(leak=found.get("leak", of_effect).fillna(of_effect))),
+        )
     elif family == "Logit-adjusted":
         yield family, standard_rule(figures("weighted"))
     for name, method in PAPER_METHODS.items():

@@ -187,3 +187,36 @@ def test_in_eval_a_new_site_is_unknown(objective, known, new):
     with pytest.raises(ValueError, match="call eval"):
         criterion(LOGITS, Y, new, FEATURES)
     torch.testing.assert_close(criterion.eval()(LOGITS, Y, new, FEATURES), cross_entropy(LOGITS, Y))
+
+
+@pytest.mark.parametrize("objective", ["auto", "paper"])
+@pytest.mark.parametrize("sampler", ["cells", "classes", "cells, later"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # the short way, and the long
+@pytest.mark.grid(3)
+def test_the_offsets_follow_the_sampler(objective, sampler, dtype):
+    x, y, site = wmmd.datasets.patients(2000, 0.9, prevalence=0.3)
+    by_cell = 1 / (2 * y + site).bincount()[2 * y + site]
+    chance = 1 / y.bincount()[y] if sampler == "classes" else by_cell
+    criterion = wmmd.InvariantLoss(y, site, objective=objective, alpha=0.1)
+    generator, slopes = torch.Generator().manual_seed(0), torch.zeros(3, 2, dtype=dtype)
+    x = torch.cat([x - x.mean(0), torch.ones(2000, 1)], 1).to(dtype)
+    optimiser = torch.optim.Adam([slopes.requires_grad_()], 0.02)
+    for step in range(600):
+        is_even = sampler.endswith("later") and step < 200
+        rows = (chance**0 if is_even else chance).multinomial(64, True, generator=generator)
+        optimiser.zero_grad()
+        logits = x[rows] @ slopes
+        criterion(logits, y[rows], site[rows], logits).backward()
+        optimiser.step()
+    marker, reading, _ = slopes.detach().diff()[:, 0]
+    assert marker > 1 and abs(reading) < 0.1 * marker
+
+
+def test_even_batches_and_validation_leave_the_offsets_alone():
+    criterion, logits = wmmd.InvariantLoss(Y, SITE), LOGITS.clone().requires_grad_()
+    first, generator = criterion(logits, Y, SITE), torch.Generator().manual_seed(0)
+    for rows in torch.randint(300, (300, 32), generator=generator):
+        criterion(logits[rows], Y[rows], SITE[rows])
+        with torch.no_grad():
+            criterion(LOGITS[Y == 0], Y[Y == 0], SITE[Y == 0])
+    assert criterion(logits, Y, SITE) == first and not criterion.state_dict()

@@ -39,7 +39,10 @@ class WithAux(wmmd.InvariantClassifier):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @parametrize_with_checks(
-    [wmmd.InvariantClassifier(), WithAux(), WithAux(estimator=LogisticRegression())]
+    [wmmd.InvariantClassifier(), WithAux(), WithAux(estimator=LogisticRegression())],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": "repeated rows fall into other folds"
+    },
 )
 @pytest.mark.grid(12)
 def test_scikit_learn_checks(estimator, check, brief):

@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import wmmd
+import wmmd.cli
 from wmmd._inputs.sheet import sheet_rows, with_answers
 from wmmd._inputs.tables import read_table
 from wmmd.datasets import patients as draw
@@ -239,3 +240,25 @@ def test_a_sheet_of_version_1_finds_its_rows(tmp_path):
     )
     table = pd.DataFrame({"text": ["Fine.", "Awful.", "Fine."]})
     assert with_answers(table, path, "site")["site"].tolist() == ["", "", "shop"]
+
+
+def test_the_repair_grows_with_the_evidence(monkeypatch):
+    X, y, truth = arrays(3000, 0.93)
+    few, field, found = two_rounds(X, y, truth), arrays(4000, 0.1, 1)[:2], []
+    for evidence in 0.4, 0.6, 1.4, 2.25, 2.4:
+        monkeypatch.setattr("wmmd._search.missing_aux._evidence", lambda *_, z=evidence: z)
+        model = wmmd.InvariantClassifier(estimator=LogisticRegression()).fit(X, y, few)
+        found.append(auroc(model, *field))
+    none, barely, half, nearly, full = found
+    assert abs(barely - none) < 0.06 and full - nearly < 0.02 and none + 0.1 < half < full - 0.03
+
+
+@pytest.mark.parametrize(("columns", "is_needed"), [([0, 1], False), ([0, 2], True)])
+def test_it_says_whether_another_round_is_needed(columns, is_needed, tmp_path, capsys):
+    X, y, truth = (v.numpy() for v in wmmd.datasets.patients(3000, 0.93, irrelevant=1))
+    table = pd.DataFrame(X[:, columns], columns=["a", "b"]).assign(ill=y)
+    table["site"] = pd.Series(two_rounds(X[:, columns], y, truth)).map({0: "north", 1: "south"})
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    roles = "--label", "ill", "--aux", "site", "--out", str(tmp_path / "labels")
+    assert not wmmd.cli.main(["label", str(path), *roles])
+    assert ("Another round is needed" in capsys.readouterr().out) == is_needed

@@ -12,7 +12,8 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import wmmd
-from wmmd._estimators.migrations import MeanEncoder
+from wmmd._estimators.base import read_model, write_model
+from wmmd._estimators.migrations import MeanEncoder, upgrade_model
 from wmmd._inputs.backbones import load_backbone, to_pixels
 from wmmd._inputs.sentences import DEFAULT_ENCODER
 
@@ -167,3 +168,23 @@ def test_raw_inputs_without_an_encoder_are_refused(scans, notes):
     for X, y, site in (scans, notes):
         with pytest.raises(ValueError, match="give an encoder"):
             wmmd.InvariantClassifier().fit(X, y, site)
+
+
+@pytest.mark.parametrize("finetune", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_finding_at_the_end_of_a_long_note_is_read(finetune, tmp_path):
+    y, ward = np.arange(48) % 2, np.arange(48) // 2 % 2
+    history = "The history was reviewed with the family and the chart was checked. " * 22
+    findings = "the patient feels well", "the patient has a high fever"
+    notes = [f"{history * (k % 3 > 0)}On day {k}, {findings[ill]}." for k, ill in enumerate(y)]
+    encoder = "sentence-transformers/all-MiniLM-L6-v2"
+    model = wmmd.InvariantClassifier("plain", encoder=encoder, finetune=finetune, epochs=3)
+    model.set_params(batch_size=8).fit(notes[:36], y[:36], ward[:36])
+    assert model.score(notes[36:], y[36:]) > 0.9
+
+    model.save(tmp_path)
+    about, tensors = read_model(tmp_path)
+    about, tensors = upgrade_model((about, tensors), 6)
+    write_model(tmp_path, {k: about[k] for k in about.keys() - {"version", "sha256"}}, tensors)
+    with pytest.warns(UserWarning, match="too long for this model"):
+        assert np.ptp(wmmd.load(tmp_path).predict_proba(notes[1:3]), 0).max() < 1e-5

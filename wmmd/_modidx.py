@@ -440,6 +440,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'wmmd._commands.scan.write_scan': ('09_commands/scan.html#write_scan', 'wmmd/_commands/scan.py')},
             'wmmd._commands.scores': { 'wmmd._commands.scores._added_columns': ( '09_commands/scores.html#_added_columns',
                                                                                  'wmmd/_commands/scores.py'),
+                                       'wmmd._commands.scores._predicted_above': ( '09_commands/scores.html#_predicted_above',
+                                                                                   'wmmd/_commands/scores.py'),
                                        'wmmd._commands.scores.audit_table': ( '09_commands/scores.html#audit_table',
                                                                               'wmmd/_commands/scores.py'),
                                        'wmmd._commands.scores.predict_table': ( '09_commands/scores.html#predict_table',

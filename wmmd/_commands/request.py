@@ -147,7 +147,7 @@ class _Parameters:
     )
     class_prior: Any = option(
         "SHARES",
-        "calibrate for these class shares: train, uniform, or such as ill=0.1,well=0.9",
+        "calibrate for these class shares: train (default), uniform, or such as ill=0.1,well=0.9",
         type=_class_prior,
     )
     sensitivity: float | None = option("P", _FOR_TARGET.format("sensitivity"), type=float)

@@ -83,6 +83,17 @@ def read_scores(data: LabelledTable, names: Sequence[str]) -> tuple[Tensor, list
     return score_table(np.zeros((len(data.rows), len(names))))  # for now: a question is open
 
 
+def _predicted_above(table: pd.DataFrame, scores: Tensor) -> float | None:
+    """The threshold behind a column `prediction`, such as `wmmd predict` writes, if one fits it."""
+    if scores.shape[1] > 1 or list(table).count("prediction") != 1:
+        return None
+    ranges = (
+        pd.Series(scores[:, 0].numpy()).groupby(table["prediction"].to_numpy()).agg(["min", "max"])
+    )
+    ends = ranges.sort_values("min").to_numpy().ravel()
+    return float(ends[1:3].mean()) if len(ends) == 4 and ends[1] < ends[2] else None
+
+
 def audit_table(
     request: Request,
     scores: Sequence[str],
@@ -96,6 +107,8 @@ def audit_table(
     data = read_request(request, scores, given)
     values, columns = read_scores(data, scores)
     aux_mode = request.aux_mode or "auto"
+    if threshold is None and [own.classes for own in data.each] == [2]:
+        threshold = _predicted_above(data.table, values)
     options = AuditOptions(threshold, request.seed, tolerance, aux_mode, given.positive)
     found = audit_named(values, columns, data.with_copies(values).each, options, data.reading)
     title = f"Do the scores in {request.table.name} depend on {data.each[0].roles.aux}?"

@@ -153,7 +153,7 @@ def _probes(
 # %% ../../nbs/07_estimators/03_remover.ipynb #4efba517
 _SLIGHT = 0.1  # of a variance: well above what a probe finds by chance
 _NOISE = 0.03  # of a variance: by about this much a probe's figure moves by chance
-_MUST_KEEP, _MAY_KEEP = 0.5, 0.95  # shares of the label
+_MUST_KEEP, _MAY_KEEP = 0.5, 0.98  # shares of the label
 
 
 def _is_enough(before: pd.Series, after: pd.Series) -> bool:

@@ -244,7 +244,7 @@ def fold_table(
     models = {
         "logistic": LogisticRegression(),
         "trees": ExtraTreesClassifier(20, random_state=0),
-        "ours": InvariantClassifier(estimator=LogisticRegression(), class_prior="train"),
+        "ours": InvariantClassifier(estimator=LogisticRegression()),
     }
     records = []
     for number, (name, sites, visits) in enumerate(designs):

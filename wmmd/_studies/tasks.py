@@ -354,11 +354,11 @@ def _combat(given_age: bool, training: People, new: People, seed: int) -> np.nda
 
 # %% ../../nbs/11_studies/02_tasks.ipynb #b58025af
 def _regressor(training: People, new: People, seed: int) -> np.ndarray:
-    return InvariantRegressor(random_state=seed).fit(*training, units=False).predict(new.x)
+    return InvariantRegressor(random_state=seed).fit(*training, units=False, bins=0).predict(new.x)
 
 
 def _behind_the_remover(training: People, new: People, seed: int) -> np.ndarray:
-    remover = ShortcutRemover(seed).fit(*training, units=False)
+    remover = ShortcutRemover(seed).fit(*training, units=False, bins=0)
     training, new = (people._replace(x=remover.transform(people.x)) for people in (training, new))
     return _ridge(training, new, seed)
 

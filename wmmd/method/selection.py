@@ -99,7 +99,7 @@ def two_step_rule(table: pd.DataFrame) -> Selection:
 
 # %% ../../nbs/04_method/06_selection.ipynb #81e76f5e
 PRICE = 0.1  # the share of the best candidate's lead on chance that invariance may cost
-SAME_LEAK = 0.025  # of the scores' variance
+SAME_LEAK = 0.02  # of the scores' variance
 _LUCK = 1.5  # so a twentieth of the error must go on 900 rows, and a hundredth on 22,500
 
 
@@ -129,7 +129,9 @@ def invariant_rule(table: pd.DataFrame) -> Selection:
     finished = usable(table)
     lead = finished.get("worst_shift", finished["auroc"]) - 0.5
     affordable = finished[~(lead < lead.max() - PRICE * abs(lead.max()))]
-    least = affordable[affordable["leak"] <= affordable["leak"].min() + SAME_LEAK]
+    leak = affordable["leak"]
+    standard_error = 2 * (leak / affordable["rows"]) ** 0.5
+    least = affordable[leak - standard_error <= leak.min() + SAME_LEAK]
     winner = _errors(least).idxmin()
     table = table.assign(
         collapsed=~table.index.isin(affordable.index),

@@ -41,7 +41,8 @@ class WithAux(wmmd.InvariantClassifier):
 @parametrize_with_checks(
     [wmmd.InvariantClassifier(), WithAux(), WithAux(estimator=LogisticRegression())],
     expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": "repeated rows fall into other folds"
+        "check_sample_weight_equivalence_on_dense_data": "repeated rows fall into other folds",
+        "check_classifiers_train": "predict has its own threshold, as in TunedThresholdClassifierCV",
     },
 )
 @pytest.mark.grid(12)

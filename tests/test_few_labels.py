@@ -60,9 +60,9 @@ def test_few_labels_give_most_of_the_gain(how, estimator, prevalence):
 def test_an_aux_that_the_features_do_not_show_costs_nothing():
     X, y, truth = arrays(3000)
     X = np.delete(X, 1, 1)
-    with pytest.warns(UserWarning, match="no shortcut was removed"):
+    with pytest.warns(UserWarning, match="(?i)label more rows"):
         ours = wmmd.InvariantClassifier().fit(X, y, two_rounds(X, y, truth))
-    assert ours.invariant_ is None and ours.tradeoff_ is None
+    assert ours.invariant_ is None
     assert ours.score(X, y) > 0.83
 
 

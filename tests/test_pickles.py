@@ -85,7 +85,10 @@ def test_a_released_audit_keeps_its_parts(name, tmp_path):
 def test_a_released_report_gives_its_answers_again(tmp_path):
     stored = unpickled(HERE / "pickles/90f57a0/report.pkl.gz")
     stored["report"].save(tmp_path / "report.html")
+    assert stored["report"].answers == stored["answers"]
+    stored["answers"]["Does it lean on clinic?"].pop()  # one model's share, which is now a note
     assert replace(stored["report"]).answers == stored["answers"]
+    assert "4.7% of the scores' variance in one fitted model" in stored["report"].notes[0]
 
 
 def test_a_released_scan_remover_and_mmd_open():

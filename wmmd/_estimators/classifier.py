@@ -75,7 +75,7 @@ from wmmd._search.search import (
     with_blend,
 )
 from .._search.targets import Classification
-from ..method.selection import verdict
+from ..method.selection import is_invariant
 from ..method.trainer import MIN_OF_A_CELL, check_precision
 from ..method.weights import seeded
 
@@ -175,7 +175,7 @@ def _tested_on_given(
     known = predictions.labels.aux >= 0
     scored = with_blend(predictions).at(known, predictions.labels[known])
     figures = unseen_figures(scored, result.selection.winner, given[known], generator)
-    invariant = verdict(figures)
+    invariant = is_invariant(figures)
     outcome = f"On the given labels alone, the model {'passed' if invariant else 'failed'} it."
     are_few = figures["underpowered"] and 2 * (given.aux >= 0).sum() < len(given)
     if invariant is None or are_few or not is_fair_sample(own_class, given):

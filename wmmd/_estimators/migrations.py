@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from .._audit.any_scores import ClassAudit, QuantityAudit
-from .._audit.verdict import AuditedRows
+from .._audit.verdict import AuditedRows, describe_share
 from wmmd._inputs.backbones import (
     Backbone,
     ImageEncoder,
@@ -351,6 +351,17 @@ class _Audit:
             vars(self)["performance"] = None
         self.__class__ = kind  # type: ignore[assignment]
 
+# %% ../../nbs/07_estimators/07_migrations.ipynb #72fbdfe3
+class _Report:
+    """Receives a report of an older release, and becomes one of today's."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        share, roles = state.pop("in_a_fold", Interval()), list(state["audits"].values())[-1].roles
+        vars(self).update(
+            state, notes=[*describe_share(share, roles, in_folds=True), *state["notes"]]
+        )
+        self.__class__ = import_module("wmmd").Report
+
 # %% ../../nbs/07_estimators/07_migrations.ipynb #30dd562d
 class _Record:
     """Receives the attributes of an object whose class is gone, or the `values` of such a tuple."""
@@ -370,6 +381,7 @@ _OLD_CLASSES: dict[str, type] = {
     "Audit": _Audit,
     "QuantityAudit": _Audit,
     "AuditedRows": _Record,
+    "Report": _Report,
     "Details": _Record,
     "_Details": _Record,
     "_Roles": Roles,

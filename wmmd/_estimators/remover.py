@@ -283,7 +283,7 @@ class ShortcutRemover(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """
         if y is None:
             y = np.zeros(len(self._numbers(as_pandas(X), reset=True)), bool)
-        options, reading = LabelOptions(self.task, bins, missing=missing), Reading()
+        options, reading = LabelOptions(self.task, bins, missing=missing, may_mix=True), Reading()
         given = read_arguments(X, y, aux, None, units, options, reading)
         chosen = reading.finish()
         x = self._numbers(as_pandas(given.X.parts[0]), reset=True)

@@ -40,6 +40,7 @@ class LabelOptions:
     missing: Any = None  # all the values that mean "no label"; None if the user has not said
     if_unsure: str | None = None  # the task, if only one can work
     against_rest: bool = True  # whether a positive class makes all the others one
+    may_mix: bool = False  # whether several labels may be classes and quantities together
 
     def __post_init__(self) -> None:
         if self.task not in (None, "classification", "regression"):
@@ -385,5 +386,6 @@ def read_labels(
         if options.task is None:
             _say_kind(data, reading)
         each.append(with_positive(data, positive))
-    _check_one_kind(each, reading)
+    if not options.may_mix:
+        _check_one_kind(each, reading)
     return each, rows

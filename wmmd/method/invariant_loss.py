@@ -91,8 +91,9 @@ def no_rows(table: Tensor) -> Tensor:
 
 def _count(drawn: Tensor, counts: Tensor, y: Tensor, aux: Tensor) -> None:
     """Add a batch to `drawn`, which has the shape of the table of offsets."""
-    drawn >>= drawn.sum() > (2 * counts.sum()).clamp_min(_MIN_MEMORY)
-    drawn.index_put_((aux, y), (y >= 0).long(), accumulate=True)
+    drawn >>= (drawn.sum() > (2 * counts.sum()).clamp_min(_MIN_MEMORY)).long()
+    cell = aux % len(drawn) * drawn.shape[1] + y.clamp_min(0)
+    drawn.view(-1).index_add_(0, cell, (y >= 0).long())
 
 # %% ../../nbs/04_method/08_invariant_loss.ipynb #ed0841a2
 def _aux_table(aux: Any) -> pd.DataFrame:

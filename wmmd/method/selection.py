@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LEVEL', 'FOLDS', 'PRICE', 'SAME_LEAK', 'NEGLIGIBLE', 'TOLERATED', 't_test', 'validate', 'Selection', 'usable',
-           'standard_rule', 'two_step_rule', 'luck', 'passes', 'invariant_rule', 'verdict', 'with_verdict']
+           'standard_rule', 'two_step_rule', 'luck', 'passes', 'invariant_rule', 'is_invariant', 'with_verdict']
 
 # %% ../../nbs/04_method/06_selection.ipynb #78d30a56
 from collections.abc import Sequence
@@ -148,7 +148,7 @@ def invariant_rule(table: pd.DataFrame) -> Selection:
 TOLERATED = 0.04  # of the variance: the audit's tolerance
 
 
-def verdict(figures: Any) -> bool | None:
+def is_invariant(figures: Any) -> bool | None:
     """Whether the test's figures and an interval for the `leak` show invariance. None if they can't tell."""
     _, low, high = figures["leak"]
     if not passes(figures) or low > TOLERATED / 2:
@@ -157,7 +157,7 @@ def verdict(figures: Any) -> bool | None:
 
 
 def with_verdict(selection: Selection, figures: Any) -> Selection:
-    invariant = verdict(figures)
+    invariant = is_invariant(figures)
     unsure = " The held-out rows are too few to show whether it is invariant."
     return replace(
         selection, invariant=invariant, reason=selection.reason + unsure * (invariant is None)

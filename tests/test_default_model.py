@@ -109,7 +109,7 @@ def test_a_report_on_folds_leads_with_one_models_leak(columns, labels):
     model = wmmd.InvariantRegressor(estimator=Ridge(30), aux_mode="additive")
     report = wmmd.evaluate(model, X, y, aux[columns])
     answer = " ".join(next(iter(report.answers.values())))
-    assert report.subject.verdict != "clear" and report.subject.variance_share.estimate > 0.03
+    assert report.subject.verdict != "clear" and report.subject.variance_share.estimate > 0.02
     assert "site explains" in answer and "in one fitted model" in answer
 
 

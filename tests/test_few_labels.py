@@ -57,13 +57,13 @@ def test_few_labels_give_most_of_the_gain(how, estimator, prevalence):
     assert ours.invariant_ is None
 
 
-def test_an_aux_that_the_features_do_not_show_costs_nothing():
+def test_an_aux_that_the_features_do_not_show_costs_little():
     X, y, truth = arrays(3000)
     X = np.delete(X, 1, 1)
     with pytest.warns(UserWarning, match="(?i)label more rows"):
         ours = wmmd.InvariantClassifier().fit(X, y, two_rounds(X, y, truth))
     assert ours.invariant_ is None
-    assert ours.score(X, y) > 0.83
+    assert ours.score(X, y) > wmmd.InvariantClassifier("plain").fit(X, y).score(X, y) - 0.01
 
 
 def test_a_few_gaps_leave_the_verdict():

@@ -31,7 +31,7 @@ from wmmd._search.regression import (
     RegressionLearner,
     label_scales,
 )
-from .._search.search import SearchResult, cross_fit, select
+from .._search.search import cross_fit, select
 from ..method.selection import luck
 from ..method.weights import seeded
 
@@ -68,21 +68,36 @@ def read_quantities(
 # Columns of the search's table that say nothing of these learners.
 _OF_NETWORKS = ["weighted", "offsets", "alpha", "sigma", "on", "conditional", "relative", "dro"]
 
-# %% ../../nbs/07_estimators/02_regressor.ipynb #7caecc84
-def _better_scale(results: dict[LabelScale, SearchResult]) -> tuple[LabelScale, list[str]]:
-    """The scale to keep, of the label's own and perhaps a logarithmic one, and any note."""
-    errors = []
-    for scale, result in results.items():
-        scores, labels, weights = result.held_out
-        missed = scale.inverse(result.readout(scores)[:, 0]) - scale.inverse(labels.y)
-        errors.append(float(missed.abs() @ weights / weights.sum()))
-    own, *others = results
-    if not others or errors[1] * (1 + luck(len(labels))) >= errors[0]:
+# %% ../../nbs/07_estimators/02_regressor.ipynb #a2cd7af4
+_CLEARLY = 0.3
+
+
+def _ridge_error(x: Tensor, data: Labels, scale: LabelScale, seed: Any) -> float:
+    method, generator = REGRESSION_METHODS["plain"], seeded(seed)
+    scaled = replace(data, y=scale(data.y))
+    learner = RegressionLearner(x, scaled.y, method, "features", x.shape[1])
+    result = select(
+        cross_fit([learner], x, scaled, Regression(scale), method, generator), generator
+    )
+    scores, labels, weights = result.held_out
+    missed = scale.inverse(result.readout(scores)[:, 0]) - scale.inverse(labels.y)
+    return float(missed.abs() @ weights / weights.sum())
+
+
+def _best_scale(x: Tensor, data: Labels, seed: Any) -> tuple[LabelScale, list[str]]:
+    """The scale to model the label on, and any note."""
+    own, *others = label_scales(data.y)
+    if not others:
+        return own, []
+    error, log_error = (_ridge_error(x, data, scale, seed) for scale in (own, *others))
+    constant = float((data.y - data.y.median()).abs() @ data.row_weights / data.row_weights.sum())
+    needed = max(_CLEARLY * min(error, constant - error), luck(len(data)) * error)
+    if error - log_error <= needed:
         return own, []
     return others[0], [
-        f"The label is skewed, so its logarithm was modelled: the held-out mean absolute error is"
-        f" {errors[1]:.3g}, against {errors[0]:.3g}. Predictions are typical values, near the median, so"
-        " their total is below that of the labels."
+        f"The label is skewed, so its logarithm was modelled. That cut the error of a trial model from"
+        f" {error:.3g} to {log_error:.3g}. Predictions are typical values, near the median, so their"
+        " total is below that of the labels."
     ]
 
 # %% ../../nbs/07_estimators/02_regressor.ipynb #d1a25ec9
@@ -160,28 +175,25 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
 
     def _learn(self, problem: Problem, given: Arguments, inputs: list, features: Any) -> None:
         data, method, _ = problem
-        scales = label_scales(data.y)[: None if self.estimator is None else 1]
-        results = {scale: self._search(features, data, method, scale) for scale in scales}
-        self._scale, notes = _better_scale(results)
-        self._keep(results[self._scale])
-        self.notes_ += notes
-        table = self.candidates_.drop(columns=_OF_NETWORKS)
-        self.candidates_ = table.rename(columns={"auroc": "concordance"})
-
-    def _search(self, x: Any, data: Labels, method: Method, scale: LabelScale) -> SearchResult:
-        data = replace(data, y=scale(data.y))
+        x = features
         learner: Learner
         if self.estimator is None:
+            self._scale, notes = _best_scale(x, data, self.random_state)
+            data = replace(data, y=self._scale(data.y))
             learner = RegressionLearner(
                 x, data.y, method, self.featuriser_.kind, self.n_features_in_
             )
         else:
+            self._scale, notes = label_scales(data.y)[0], []
             x, learner = as_numpy(x), CopiesLearner(self.estimator, data.y)
-        generator = seeded(self.random_state)
+        target, generator = Regression(self._scale), seeded(self.random_state)
         predictions = cross_fit(
-            [learner], x, data, Regression(scale), method, generator, progress=self.verbose
+            [learner], x, data, target, method, generator, progress=self.verbose
         )
-        return select(predictions, generator, self.strength)
+        self._keep(select(predictions, generator, self.strength))
+        self.notes_ += notes
+        table = self.candidates_.drop(columns=_OF_NETWORKS)
+        self.candidates_ = table.rename(columns={"auroc": "concordance"})
 
     def _prediction(self, scores: Tensor) -> Prediction:
         return Prediction(self._scale.inverse(scores[:, 0]).numpy())

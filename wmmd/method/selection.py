@@ -113,7 +113,7 @@ def _errors(table: pd.DataFrame) -> pd.Series:
     error = 1 - table["worst_shift"] if "worst_shift" in table else table["loss"]
     kinds = table.reindex(columns=["model", "erased"])
     is_flexible, is_raw = ~kinds["model"].isin(["linear", "ridge"]), kinds["erased"].ne(True)
-    return error * (1 + luck(table["rows"])) ** (1 * is_flexible + is_raw)
+    return error * (1 + luck(table["rows"])) ** (is_flexible + 2 * is_raw)
 
 # %% ../../nbs/04_method/06_selection.ipynb #89cf2df3
 NEGLIGIBLE = 0.05  # an effect size: about a tenth of a standard deviation
@@ -131,7 +131,7 @@ def invariant_rule(table: pd.DataFrame) -> Selection:
     affordable = finished[~(lead < lead.max() - PRICE * abs(lead.max()))]
     leak = affordable["leak"]
     standard_error = 2 * (leak / affordable["rows"]) ** 0.5
-    least = affordable[leak - standard_error <= leak.min() + SAME_LEAK]
+    least = affordable[leak - 2 * standard_error <= leak.min() + SAME_LEAK]
     winner = _errors(least).idxmin()
     table = table.assign(
         collapsed=~table.index.isin(affordable.index),

@@ -198,6 +198,11 @@ def _best_removal(
         before, (step, after) = first, _last_step(first, steps)
     sample = _one_of_each_unit(each[0], generator)[:_MAX_SHAPED]
     removal = next(islice(_removals(x, each, sample), step, None))
+    if removal.flattened.mean() > 0.5 and after["label, linear"] < _NOISE:
+        raise ValueError(
+            f"Most of the shortcut would stay, unless {removal.flattened.sum()} of {x.shape[1]} features"
+            " were set to their means, and no label shows that the rest would be of use."
+        )
     return removal, pd.DataFrame({"before": before, "after": after})
 
 

@@ -197,7 +197,7 @@ def _table_problems(task: str, table: pd.DataFrame, generator: torch.Generator) 
             yield task, _with_validation(*_tabulated(table, labels, known, unseen), generator)
         return
     fold = stratified_folds(labels.cell, _TEST_FOLDS, generator)
-    if task != "adult":  # a small table has each of its folds tested
+    if task in ("mri_quality", "microbiome"):  # a small table has each of its folds tested
         for k in range(_TEST_FOLDS):
             yield (
                 task,

@@ -179,7 +179,7 @@ def test_a_finding_at_the_end_of_a_long_note_is_read(finetune, tmp_path):
     notes = [f"{history * (k % 3 > 0)}On day {k}, {findings[ill]}." for k, ill in enumerate(y)]
     encoder = "sentence-transformers/all-MiniLM-L6-v2"
     model = wmmd.InvariantClassifier("plain", encoder=encoder, finetune=finetune, epochs=3)
-    model.set_params(batch_size=8).fit(notes[:36], y[:36], ward[:36])
+    model.set_params(batch_size=8, learning_rate=3e-4).fit(notes[:36], y[:36], ward[:36])
     assert model.score(notes[36:], y[36:]) > 0.9
 
     model.save(tmp_path)

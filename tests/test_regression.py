@@ -58,7 +58,10 @@ class RemoverWithAux(wmmd.ShortcutRemover):
         RegressorWithAux(estimator=Ridge()),
         wmmd.ShortcutRemover(),
         RemoverWithAux(),
-    ]
+    ],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": "repeated rows fall into other folds"
+    },
 )
 @pytest.mark.grid(20)
 def test_scikit_learn_checks(estimator, check):

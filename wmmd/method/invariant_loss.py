@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -71,15 +71,16 @@ def _by_cell(labels: Labels, numbers: Tensor, paper: bool) -> Tensor:
 
 # %% ../../nbs/04_method/08_invariant_loss.ipynb #f951e8d9
 _SURELY = 8  # standard deviations of χ², which is looked at after every step
+_Counts = TypeVar("_Counts", Tensor, np.ndarray)  # on a CPU, NumPy's small steps are the quicker
 
 
-def _log_oversampling(drawn: Tensor, counts: Tensor) -> Tensor:
-    """The log of how much too often each cell was `drawn`, or zeros if chance can explain it."""
+def _oversampling(drawn: _Counts, counts: _Counts) -> _Counts:
+    """How many times too often each cell was `drawn`, or ones if chance can explain it."""
     is_cell = counts > 0
-    expected = counts * (drawn.sum() / counts.sum().clamp_min(1)) + 1
-    ratio = ((drawn + 1) / expected).where(is_cell, 1)
-    chi_square, cells = (expected * (ratio - 1).square()).sum(), is_cell.sum()
-    return ratio.log() * (chi_square > cells + _SURELY * (2 * cells).sqrt())
+    expected = counts * (drawn.sum() / counts.sum().clip(1)) + 1
+    excess = ((drawn + 1) / expected - 1) * is_cell
+    chi_square, cells = (expected * excess**2).sum(), is_cell.sum()
+    return 1 + excess * (chi_square > cells + _SURELY * (2 * cells) ** 0.5)
 
 # %% ../../nbs/04_method/08_invariant_loss.ipynb #d04777c3
 _MIN_MEMORY = 4096  # rows: enough to measure a common cell's share to a few percent
@@ -89,11 +90,14 @@ def no_rows(table: Tensor) -> Tensor:
     return nn.Buffer(torch.zeros_like(table, dtype=torch.int64), persistent=False)
 
 
-def _count(drawn: Tensor, counts: Tensor, y: Tensor, aux: Tensor) -> None:
+def _count(drawn: _Counts, counts: _Counts, y: _Counts, aux: _Counts) -> None:
     """Add a batch to `drawn`, which has the shape of the table of offsets."""
-    drawn >>= (drawn.sum() > (2 * counts.sum()).clamp_min(_MIN_MEMORY)).long()
-    cell = aux % len(drawn) * drawn.shape[1] + y.clamp_min(0)
-    drawn.view(-1).index_add_(0, cell, (y >= 0).long())
+    drawn >>= 1 * (drawn.sum() > (2 * counts.sum()).clip(_MIN_MEMORY))
+    cell = aux % len(drawn) * drawn.shape[1] + y.clip(0)
+    if isinstance(drawn, Tensor):
+        drawn.view(-1).index_add_(0, cell, 1 * (y >= 0))
+    else:
+        np.add.at(drawn.reshape(-1), cell, 1 * (y >= 0))
 
 # %% ../../nbs/04_method/08_invariant_loss.ipynb #ed0841a2
 def _aux_table(aux: Any) -> pd.DataFrame:
@@ -390,8 +394,8 @@ class InvariantLoss(nn.Module):
             return table
         if self.drawn.device != logits.device:
             self.drawn, self.counts = (send_to(t, logits.device) for t in (self.drawn, self.counts))
-        excess = _log_oversampling(self.drawn, self.counts)
-        return table / excess.exp() if self.paper else table + excess
+        ratio = _oversampling(self.drawn, self.counts)
+        return table / ratio if self.paper else table + ratio.log()
 
     def _groups(self, aux: Any, ignored: Tensor) -> Tensor:
         is_whole = isinstance(aux, Tensor) and aux.ndim == 1 and not aux.is_floating_point()
@@ -455,14 +459,19 @@ class InvariantLoss(nn.Module):
             return None
         if classes != table.shape[1] or 0 <= self.ignore_index < classes:
             return None
+        if not self.drawn.is_cpu:
+            return None
+        offsets, tallies = table.numpy(), (self.drawn.numpy(), self.counts.numpy())
+        if is_step := self._is_step(logits):
+            offsets = offsets + np.log(_oversampling(*tallies), dtype=np.float32)
         loss = _short_loss()(
-            *(logits, features, y, groups, self._table(logits).numpy(), like),
+            *(logits, features, y, groups, offsets, like),
             label_smoothing=self.label_smoothing,
             no_chance=_NO_CHANCE,
             decided=_DECIDED,
         )
-        if loss is not None and self._is_step(logits):
-            _count(self.drawn, self.counts, y, torch.from_numpy(groups))
+        if loss is not None and is_step:
+            _count(*tallies, y.numpy(), groups)
         return loss
 
     def __getstate__(self) -> dict[str, Any]:

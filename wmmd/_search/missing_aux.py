@@ -142,10 +142,8 @@ def _evidence(ranks: np.ndarray, labels: Labels) -> float:
 
 # %% ../../nbs/05_search/10_missing_aux.ipynb #d1d8ebda
 _FOLDS = 5
-_NO_EVIDENCE, _FULL_EVIDENCE = (
-    0.5,
-    2.33,
-)  # standard errors; chance reaches the second once in a hundred
+_NO_EVIDENCE = 0.5  # standard errors
+_FULL_EVIDENCE = 2.33  # which chance reaches once in a hundred
 _SETTLED = 0.15  # guesses that change, for each exception
 
 

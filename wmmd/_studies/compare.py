@@ -58,14 +58,8 @@ from ..paper.protocol import half_width
 
 # %% ../../nbs/11_studies/03_compare.ipynb #4ac29d32
 RIVALS = ("auto", "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T")
-_NOT_ABLATED = (
-    "birds",
-    "digits-3x3",
-    "skin",
-    "skin-repair",
-    "mri_quality",
-    "microbiome",
-)  # to save time
+# To save time:
+_NOT_ABLATED = "birds", "digits-3x3", "skin", "skin-repair", "mri_quality", "microbiome"
 _Entries = Iterator[tuple[dict[str, Any], Tensor]]
 
 

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GroupKFold, StratifiedKFold
 from sklearn.pipeline import make_pipeline
@@ -30,8 +29,10 @@ from .._estimators.base import unchecked_scores
 from .._estimators.classifier import InvariantClassifier
 from .._estimators.regressor import InvariantRegressor
 from .._estimators.remover import ShortcutRemover
+from .._inputs.backbones import to_pixels
 from .._inputs.encoders import ImageFeaturiser, TextFeaturiser
 from .._inputs.featurisers import TableFeaturiser
+from .._inputs.images import read_image
 from .._inputs.labels import Labels, prepare_labels
 from .._inputs.sentences import DEFAULT_ENCODER
 from .._inputs.values import TEST, TRAIN, VALIDATION
@@ -66,13 +67,8 @@ _TRACE = 1e-5  # is added to a species' share before its logarithm is taken
 
 def _small_lesions(folder: Path) -> Examples:
     """One picture of each lesion, at 24 px."""
-
-    def pixels(path: str) -> np.ndarray:
-        with Image.open(folder / path) as picture:
-            return np.asarray(picture.convert("RGB").resize((24, 24)))
-
     table = pd.read_csv(folder / "metadata.csv").drop_duplicates("lesion_id")
-    x = torch.from_numpy(np.stack(list(map(pixels, table["path"])))).permute(0, 3, 1, 2).float()
+    x = torch.cat([to_pixels([read_image(folder / path)], 24) for path in table["path"]]).float()
     return Examples((x - x.mean()) / x.std(), prepare_labels(table["label"], table["source"]))
 
 
@@ -199,10 +195,8 @@ def _table_problems(task: str, table: pd.DataFrame, generator: torch.Generator) 
     fold = stratified_folds(labels.cell, _TEST_FOLDS, generator)
     if task in ("mri_quality", "microbiome"):  # a small table has each of its folds tested
         for k in range(_TEST_FOLDS):
-            yield (
-                task,
-                _with_validation(*_tabulated(table, labels, fold != k, fold == k), generator),
-            )
+            training, test = _tabulated(table, labels, fold != k, fold == k)
+            yield task, _with_validation(training, test, generator)
         return
     tested = fold == 0
     shuffled = replace(labels, aux=labels.aux[torch.randperm(len(labels), generator=generator)])

@@ -387,14 +387,15 @@ class InvariantLoss(nn.Module):
         learns = self.training and torch.is_grad_enabled() and logits.requires_grad
         return learns and not is_transformed()
 
-    def _table(self, logits: Tensor) -> Tensor:
-        """`by_cell`, for rows that are drawn as the earlier batches were."""
+    def _table(self, logits: Tensor, y: Tensor, aux: Tensor) -> Tensor:
+        """`by_cell`, for rows that are drawn as the earlier batches were. It then counts this one."""
         table = send_to(self.by_cell, logits.device).to(logits.dtype)
         if not self._is_step(logits):
             return table
         if self.drawn.device != logits.device:
             self.drawn, self.counts = (send_to(t, logits.device) for t in (self.drawn, self.counts))
         ratio = _oversampling(self.drawn, self.counts)
+        _count(self.drawn, self.counts, y, aux)
         return table / ratio if self.paper else table + ratio.log()
 
     def _groups(self, aux: Any, ignored: Tensor) -> Tensor:
@@ -430,9 +431,7 @@ class InvariantLoss(nn.Module):
         if self.distributed and in_process_group():
             logits, z, y, aux = gather_rows([logits, z, y, aux])
             strata = None if strata is None else gather_rows([strata])[0]
-        table = self._table(logits)
-        if self._is_step(logits):
-            _count(self.drawn, self.counts, y, aux)
+        table = self._table(logits, y, aux)
         return _batch_loss(
             logits,
             z,
@@ -452,14 +451,15 @@ class InvariantLoss(nn.Module):
             return None
         z, table = logits if features is None else features, self.by_cell
         is_plain = all(_is_plain(t, torch.float32, 2) for t in (logits, z, table))
-        if not (is_plain and _is_plain(y, torch.int64, 1)) or self.distributed:
+        if (
+            not (is_plain and _is_plain(y, torch.int64, 1) and self.drawn.is_cpu)
+            or self.distributed
+        ):
             return None
         (rows, classes), groups = logits.shape, _groups_on_host(aux, self.group_of)
         if groups is None or not (z.numel() and rows == z.shape[0] == y.shape[0] == len(groups)):
             return None
         if classes != table.shape[1] or 0 <= self.ignore_index < classes:
-            return None
-        if not self.drawn.is_cpu:
             return None
         offsets, tallies = table.numpy(), (self.drawn.numpy(), self.counts.numpy())
         if is_step := self._is_step(logits):

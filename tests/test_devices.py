@@ -11,19 +11,19 @@ from torch.utils._pytree import tree_leaves
 from toy_sweep import Where
 
 import wmmd
-from wmmd._estimators.finetune import FineTune
+from wmmd._estimators.finetune import FineTune, Tuning, Views
 from wmmd._inputs.backbones import load_backbone
 from wmmd._inputs.encoders import encoder_featuriser
 from wmmd._inputs.labels import Labels
 from wmmd._inputs.sentences import DEFAULT_ENCODER, TextEncoder, _always_mask, load_published
 from wmmd._plumbing.device import best_device, using_device
 from wmmd._plumbing.storage import run_jobs, stored_result
-from wmmd._search.learners import _drop_inputs
-from wmmd._search.methods import METHODS
-from wmmd.data.composites import flip_and_turn
+from wmmd._search.learners import HeadLearner, _drop_inputs
+from wmmd._search.methods import METHODS, whole_training_set
+from wmmd.data.augmentation import crop_and_flip, flip_and_turn
 from wmmd.kernel.mmd import _sorted_median
-from wmmd.method import objective, trainer
-from wmmd.method.models import Heads, Network
+from wmmd.method import selection, trainer
+from wmmd.method.models import Heads, Network, Outputs
 from wmmd.method.objective import LogitAdjusted, Objective
 from wmmd.method.weights import seeded
 from wmmd.paper.experiment import _any_view
@@ -83,16 +83,17 @@ OBJECTIVES = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["heads", "views", "pictures"])
+@pytest.mark.parametrize("kind", ["heads", "views", "pictures", "crops"])
 @pytest.mark.parametrize("rows_there", [False, True])
 def test_no_step_waits_for_the_device(watched_steps, kind, rows_there):
     shape, augment = {
         "heads": ((256,), partial(_drop_inputs, 0.5)),
         "views": ((3, 256), _any_view),
         "pictures": ((3, 32, 32), flip_and_turn),
+        "crops": ((3, 32, 32), crop_and_flip),
     }[kind]
     x, model, objectives = torch.randn(200, *shape), Heads(3, 256, 8, 2, 2, seeded(0)), OBJECTIVES
-    if kind == "pictures":
+    if len(shape) == 3:
         x, objectives = x.abs().byte(), objectives[:1]
         model = Network(load_backbone("resnet18.a1_in1k", 32).encoder, x[:2], 2, 2)
     x, schedule = x.to(DEVICE) if rows_there else x, trainer.Schedule(1, 64)
@@ -112,8 +113,10 @@ def test_no_step_of_a_transformer_waits(watched_steps, monkeypatch, tmp_path, na
     monkeypatch.setattr(FineTune, "network", lambda job: network)
     if DEVICE == "meta":  # transformers takes a tensor there for one that is being traced
         monkeypatch.setattr("transformers.masking_utils.is_tracing", lambda *_: False)
-    schedule = trainer.Schedule(1, 16, steps_per_epoch=2, stratified=True)
-    job = FineTune(encoder, x, Labels(Y, AUX), METHODS["auto"], OBJECTIVES[0], schedule, 0)
+    schedule = trainer.Schedule(1, 16, steps_per_epoch=2)
+    training = whole_training_set(METHODS["auto"], x, Labels(Y, AUX), seeded(0))
+    tuning = Tuning(schedule, views=Views(crop=name != DEFAULT_ENCODER))
+    job = FineTune(encoder, training, OBJECTIVES[0], tuning)
     job.run(None)
     assert watched_steps == [0, 1]
 
@@ -188,11 +191,19 @@ def test_local_workers_are_told_the_device(tmp_path):
     assert [stored_result(tmp_path, key).records for key in "ab"] == [[{"device": "cpu:0"}]] * 2
 
 
-def test_a_fine_tune_does_not_go_on_without_its_penalty(monkeypatch):
-    def broken(*args, **options):
-        raise RuntimeError("no kernel image")
+@pytest.mark.parametrize("width, device", [(30, "cpu"), (512, "cuda")])
+def test_only_wide_heads_go_to_a_gpu(monkeypatch, width, device):
+    monkeypatch.setattr("wmmd._search.learners.best_device", lambda: "cuda")
+    learners, _ = HeadLearner.propose(torch.randn(50, width), METHODS["auto"], "table", width)
+    assert {learner.device for learner in learners} == {device}
 
-    monkeypatch.setattr(objective, "mmd2", broken)
-    model = wmmd.InvariantClassifier(encoder=nn.Linear(3, 4), finetune=True, epochs=2)
-    with pytest.raises(ValueError, match=r"every candidate with a penalty failed.*no kernel image"):
-        model.fit(torch.randn(200, 3, generator=seeded(0)), Y, AUX)
+
+def test_validation_uses_the_kernel_of_the_device(monkeypatch):
+    seen = set()
+    monkeypatch.setattr(selection, "best_device", lambda: "meta")
+    monkeypatch.setattr(
+        selection, "mmd2", lambda z, *_, **__: seen.add(z.device.type) or torch.ones(1)
+    )
+    outputs = Outputs(*torch.zeros(3, 1, 200, 2))
+    selection.validate(outputs, Labels(Y, AUX), [Objective()], True, seeded(0))
+    assert seen == {"meta"}

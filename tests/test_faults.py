@@ -16,7 +16,7 @@ import torch
 import toy_sweep
 from torch import nn
 
-from wmmd._estimators.finetune import EncoderLearner, JobFolder
+from wmmd._estimators.finetune import EncoderLearner, JobFolder, Tuning
 from wmmd._inputs.labels import Labels
 from wmmd._plumbing.device import using_device
 from wmmd._plumbing.storage import run_jobs, stored_result
@@ -235,7 +235,7 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, objective, problem):
 def test_a_diverged_candidate_is_recorded_and_the_rest_go_on(tmp_path):
     (encoder, x, rows), auto = toy_problem(), METHODS["auto"]
     objectives, schedule = [Objective(l2=float("inf")), Objective()], trainer.Schedule(3, 50, 0.01)
-    learner = EncoderLearner(encoder, auto, objectives, schedule, JobFolder(tmp_path), 0, False)
+    learner = EncoderLearner(encoder, objectives, Tuning(schedule), JobFolder(tmp_path))
     twice, held_out = torch.arange(400) % 200, torch.arange(400) >= 200
     problem = x[twice], rows[twice], Classification([0, 1]), auto, seeded(0)
     fit = select(cross_fit([learner], *problem, validation=held_out), seeded(0))

@@ -43,7 +43,8 @@ def fitted(x=X, y=Y, aux=AUX, **options):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_the_encoder_trains_as_asked(tmp_path, precision):
     model = fitted(precision=precision, batch_size=32)
-    assert Watched.seen == {(32, getattr(torch, precision))}
+    sizes, types = zip(*Watched.seen, strict=True)
+    assert set(types) == {getattr(torch, precision)} and 28 < max(sizes) <= 32
     assert roc_auc_score(Y, model.predict_proba(X)[:, 1]) > roc_auc_score(Y, X[:, 0]) - 0.01
     model.save(tmp_path)
     for again in (wmmd.load(tmp_path), pickle.loads(pickle.dumps(model))):
@@ -54,25 +55,27 @@ def test_the_encoder_trains_as_asked(tmp_path, precision):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
 @pytest.mark.grid(3)
 def test_raw_readings_stay_in_float32(monkeypatch, precision, dtype):
-    real = trainer._half_type  # below, "auto" is what a GPU makes of whole numbers
+    real = trainer.half_type  # below, "auto" is what a GPU makes of whole numbers
     monkeypatch.setattr(
-        trainer, "_half_type", lambda asked, *rest: real(asked.replace("auto", "bfloat16"), *rest)
+        trainer, "half_type", lambda asked, *rest: real(asked.replace("auto", "bfloat16"), *rest)
     )
     readings = (100_000 + 20 * X).to(dtype)
     warned = pytest.warns(UserWarning, match=f"{precision} can't tell the values")
     with nullcontext() if precision == "auto" else warned:
         fitted(readings, precision=precision, epochs=1)
-    assert Watched.seen == {(64, torch.float32)}
+    assert {dtype for _, dtype in Watched.seen} == {torch.float32}
 
 
 @pytest.mark.parametrize("has_bfloat16", [True, False])
-def test_auto_on_a_gpu(monkeypatch, has_bfloat16):
+def test_auto_is_half_where_that_is_fast(monkeypatch, has_bfloat16):
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda emulated: has_bfloat16)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
     gpu, cpu = torch.device("cuda"), torch.device("cpu")
     half = torch.bfloat16 if has_bfloat16 else torch.float16
-    assert trainer._half_type("auto", X.byte(), gpu) == half
-    assert trainer._half_type("auto", X, gpu) is trainer._half_type("auto", X.byte(), cpu) is None
+    assert trainer.half_type("auto", X.byte(), gpu) == half
+    assert trainer.half_type("auto", X.byte(), cpu) == (torch.bfloat16 if has_bfloat16 else None)
+    assert trainer.half_type("auto", X, gpu) is trainer.half_type("auto", X, cpu) is None
 
 
 def test_the_head_of_a_half_precision_encoder_is_float32():
@@ -91,9 +94,8 @@ def test_an_encoder_that_overflows_float16_says_so():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_forty_sites_do_not_grow_the_batch():
     x, y, _ = patients(2000)
-    model = fitted(x, y, torch.arange(2000) % 40, batch_size=16, epochs=1)
-    assert Watched.seen == {(16, torch.float32)}
-    assert any("8 of the 80 cells" in note for note in model.notes_)
+    fitted(x, y, torch.arange(2000) % 40, batch_size=16, epochs=1)
+    assert max(Watched.seen) == (16, torch.float32)
 
 
 def test_batches_of_some_cells_stand_for_the_data():

@@ -108,15 +108,6 @@ def test_a_module_is_left_alone_and_comes_back(scans, tmp_path, finetune):
         wmmd.load(tmp_path, encoder=nn.Conv2d(3, 1, 1)).predict(pictures)
 
 
-@pytest.mark.parametrize("column, message", [(1, "lack one of the labels"), (2, "two aux values")])
-def test_a_fine_tune_refuses_validation_rows_that_show_nothing(scans, column, message):
-    same = np.flatnonzero(scans[column] == scans[column][0])
-    held = [[part[k] for k in same] for part in scans]
-    model = wmmd.InvariantClassifier(encoder=small_network(0), image_size=16, finetune=True)
-    with pytest.raises(ValueError, match=message):
-        model.fit(*scans, validation=held)
-
-
 def test_a_module_gets_a_tensor_as_it_is(scans):
     pictures, y, site = scans
     pixels = to_pixels(pictures, 16) / 64 - 1  # centred, or most of the random units are dead

@@ -292,7 +292,7 @@ def _bench(args: argparse.Namespace) -> None:
 # %% ../nbs/09_commands/09_cli.ipynb #972ce8ba
 _BENCHMARKS = (
     "loss criterion test audit verdicts power table wide quantities folds scan scans heart adult"
-    " workers"
+    " workers finetune"
 )
 
 
@@ -348,7 +348,7 @@ class _StudyOptions:
     flip: float = option("P", "the share of each label to flip (default: 0.01)", 0.01, type=float)
     backgrounds: str = option(None, "(default: clean)", "clean", choices=["clean", "noisy"])
     profile: str = option(
-        None, "how much to run", choices=["smoke", "cpu", "finetune", "gpu", "paper"]
+        None, "how much to run", choices=["smoke", "cpu", "default", "finetune", "gpu", "paper"]
     )
     simulations: int = option("N", "in place of the profile's number", type=positive_int)
     steps: int = option("N", "train each model for only this many steps", type=positive_int)
@@ -374,7 +374,7 @@ class _Command(NamedTuple):
 
 _READING = "task positive missing unit no_unit decimal date_order"
 _INPUTS = f"image text encoder size {_READING} ignore keep"
-_TRAINING = "method finetune epochs batch_size precision strength class_prior"
+_TRAINING = "method finetune no_augment epochs batch_size precision strength class_prior"
 _SOURCES = "birds scenes download clean_list"
 _NO_TEST_ROWS = {"split": {"help": "train/val/test or 0/1/2; test rows are left out"}}
 _COMMANDS = {

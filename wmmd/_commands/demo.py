@@ -6,9 +6,8 @@
 __all__ = ['AGREEMENT', 'small_cnn', 'demo']
 
 # %% ../../nbs/09_commands/08_demo.ipynb #0153e30b
-import tempfile
+import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -16,21 +15,18 @@ from torch import Tensor, nn
 from .._audit.any_scores import as_audit
 from .._audit.classes import audit_scores
 from .._audit.report import Report
-from .._estimators.finetune import SCHEDULE, EncoderLearner, JobFolder, candidates_for
+from .._estimators.base import unchecked_scores
+from .._estimators.classifier import InvariantClassifier
 from .._inputs.backbones import ImageEncoder
 from .._inputs.labels import Labels, Roles
-from .._search.methods import METHODS, Method
-from .._search.search import SearchResult, cross_fit, select
-from .._search.targets import Classification
 from ..datasets import digits
-from ..method.weights import seeded
 
 # %% ../../nbs/09_commands/08_demo.ipynb #dbd12d8a
 AGREEMENT = 0.95  # as in Waterbirds
 _CLASSES = ["0-4", "5-9"]
 _GROUPS = ["temple", "flower"]
 _ROLES = Roles("label", "background", "digits")
-_SCHEDULE = replace(SCHEDULE, epochs=20, learning_rate=5e-3)  # for a network with no pretraining
+_TUNING: dict = {"finetune": True, "epochs": 20, "learning_rate": 5e-3}  # it has no pretraining
 
 
 def small_cnn(seed: int) -> nn.Module:
@@ -55,19 +51,11 @@ def _joined(*parts: tuple[Tensor, ...]) -> tuple[Tensor, Labels]:
     return x, Labels(y, aux, class_names=_CLASSES, group_names=_GROUPS, roles=_ROLES)
 
 
-def _fine_tuned(method: Method, seed: int, progress: bool) -> SearchResult:
-    training, held_out = (digits(split, AGREEMENT, seed) for split in ("train", "validation"))
-    x, labels = _joined(training, held_out)
-    is_held = torch.arange(len(x)) >= len(training[0])
-    schedule = replace(_SCHEDULE, stratified=method.weighted)
-    target, generator = Classification(_CLASSES), seeded(seed)
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = JobFolder(Path(folder))
-        learner = EncoderLearner(
-            small_cnn(seed), method, candidates_for(method), schedule, jobs, seed, progress
-        )
-        trained = cross_fit([learner], x, labels, target, method, generator, validation=is_held)
-        return select(trained, generator)
+def _fine_tuned(method: str, seed: int, progress: bool) -> InvariantClassifier:
+    x, labels = _joined(*(digits(split, AGREEMENT, seed) for split in ("train", "validation")))
+    model = InvariantClassifier(method, seed, encoder=small_cnn(seed), verbose=progress, **_TUNING)
+    with warnings.catch_warnings(action="ignore"):  # the audit has its own verdict
+        return model.fit(x, labels.y, labels.aux, units=False)
 
 # %% ../../nbs/09_commands/08_demo.ipynb #7439b62b
 def demo(seed: int = 0, progress: bool = False) -> Report:
@@ -76,8 +64,8 @@ def demo(seed: int = 0, progress: bool = False) -> Report:
     test = replace(test, unit=torch.arange(len(test) // 2).repeat(2))  # each digit, on both photos
     usual = Labels(torch.arange(2), torch.arange(2))  # each class with its photo in training
     audits = {}
-    for name, method in (("plain", METHODS["plain"]), ("wmmd", METHODS["auto"])):
-        result = _fine_tuned(method, seed, progress)
-        scores = result.readout(result.ensemble(x)).softmax(1)
+    for name, method in (("plain", "plain"), ("wmmd", "auto")):
+        model = _fine_tuned(method, seed, progress)
+        scores = unchecked_scores(model, x).softmax(1)
         audits[name] = as_audit(audit_scores(scores, scores.argmax(1), test, seed, training=usual))
-    return Report("Digits on photos", audits, result.notes)
+    return Report("Digits on photos", audits, model.notes_)

@@ -78,8 +78,9 @@ def _model(request: Request, is_quantity: bool) -> Any:
     """The estimator that was asked for, still without its encoder."""
     model = InvariantRegressor() if is_quantity else InvariantClassifier()
     jobs = request.finetune and JobFolder(request.out / "jobs", request.scheduler)
+    tuning = {"finetune": jobs, "augment": None if request.no_augment else "auto"}
     seed, verbose = request.seed, request.progress
-    return changed(model, random_state=seed, verbose=verbose, finetune=jobs, **request.parameters)
+    return changed(model, random_state=seed, verbose=verbose, **tuning, **request.parameters)
 
 # %% ../../nbs/09_commands/04_fit.ipynb #52eda5a0
 def _check_supported(request: Request, each: Sequence[Labels]) -> None:

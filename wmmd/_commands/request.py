@@ -139,7 +139,7 @@ class _Parameters:
     batch_size: int | None = option("N", "of fine-tuning (default: 64)", type=positive_int)
     precision: str | None = option(
         None,
-        "of fine-tuning (default: half on a GPU)",
+        "of fine-tuning (default: half, where that is fast)",
         choices=["auto", "float32", "bfloat16", "float16"],
     )
     strength: float | None = option(
@@ -167,6 +167,7 @@ class Request(_Parameters, _TableOptions):
     table: Path
     out: Path
     finetune: bool = option(None, "train the encoder too", False)
+    no_augment: bool = option(None, "in a fine-tune, don't crop or mirror the pictures", False)
     leave_one_out: bool = option(
         None, "also test on each aux group, with models trained on the others", False
     )
@@ -183,8 +184,10 @@ class Request(_Parameters, _TableOptions):
             raise ValueError("--size is for images, not for --text")
         if self.encoder and not is_raw:
             raise ValueError("--encoder needs --image or --text")
-        if self.scheduler and not self.finetune:
-            raise ValueError("--scheduler needs --finetune")
+        if (self.scheduler or self.no_augment) and not self.finetune:
+            raise ValueError(
+                f"--{'scheduler' if self.scheduler else 'no-augment'} needs --finetune"
+            )
         if (self.batch_size or self.precision not in (None, "auto")) and not self.finetune:
             raise ValueError("--batch-size and --precision need --finetune")
         if self.image and self.text:

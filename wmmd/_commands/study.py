@@ -318,7 +318,7 @@ def _shown(candidates: pd.DataFrame) -> pd.DataFrame:
     table = candidates
     if "on" in table:
         table = table.assign(on=table["on"].where(table["alpha"] > 0))
-    settings = "label|model|hidden|leaves|rounds|erased|weighted|offsets|l2|alpha|on"
+    settings = "label|model|tuned_share|hidden|leaves|rounds|erased|weighted|offsets|l2|alpha|on"
     if "mmd" in table:  # only the paper's methods vary the bandwidth
         settings += "|sigma"
     figures = "loss|auroc|worst_shift|mean_absolute_error|leak|mmd.*|pvalue|effect_size"

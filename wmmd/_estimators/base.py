@@ -62,6 +62,8 @@ from .._plumbing.device import using_device
 from wmmd._plumbing.storage import (
     DamagedFile,
     digest,
+    numbered,
+    numbered_states,
     read_json,
     read_tensors,
     write_json,
@@ -70,7 +72,6 @@ from wmmd._plumbing.storage import (
 from .._search.additive import check_aux_mode
 from .._search.any_estimator import fresh_copy
 from .._search.correction import Readout
-from .._search.learners import numbered, numbered_states
 from .._search.regression import strata_of
 from .._search.search import SearchResult, restore_ensemble
 from ..method.weights import seeded
@@ -256,7 +257,7 @@ class InvariantEstimator(BaseEstimator):
         notes += [_FELL_BACK.format(type(self.estimator).__name__)] if stand_in else []
 
         # 2. The features, once, and a search for each label.
-        features = None if getattr(self, "finetune", False) else self._features(inputs)
+        features = self._features(inputs)
         members = self._members(names) or [self]
 
         def learn(k: int) -> None:

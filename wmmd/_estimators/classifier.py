@@ -43,8 +43,12 @@ from wmmd._estimators.finetune import (
     EncoderLearner,
     JobFolder,
     TunedEncoder,
+    Tuning,
     candidates_for,
+    default_rate,
     precision_for_numbers,
+    views_for,
+    with_tuned_blends,
 )
 from .regressor import InvariantRegressor
 from .._inputs.encoders import EncoderFeaturiser
@@ -76,11 +80,11 @@ from wmmd._search.search import (
 )
 from .._search.targets import Classification
 from ..method.selection import is_invariant
-from ..method.trainer import MIN_OF_A_CELL, check_precision
+from ..method.trainer import check_precision
 from ..method.weights import seeded
 
 # %% ../../nbs/07_estimators/01_classifier.ipynb #b0ea0757
-_MIN_BATCH = 2 * MIN_OF_A_CELL  # rows: two cells to compare
+_MIN_BATCH = 4  # rows: an epoch's batches then have two each, which batch norm needs
 
 
 def aux_mode_for(model: Any, method: Method) -> str:
@@ -94,6 +98,12 @@ def validate_parameters(model: Any) -> Method:
     check_shared_parameters(model)
     if model.finetune and (model.encoder is None or estimator is not None):
         raise ValueError("finetune=True needs an encoder, and no estimator")
+    if model.finetune and method.validation_only:
+        raise ValueError("dfr refits a last layer on frozen features, and does not fine-tune")
+    if not (callable(model.augment) or model.augment is None or model.augment == "auto"):
+        raise ValueError(f"augment must be 'auto', None or a transform, not {model.augment!r}")
+    if callable(model.augment) and not model.finetune:
+        raise ValueError("augment needs finetune=True")
     if not (isinstance(model.epochs, int | np.integer) and model.epochs > 0):
         raise ValueError(f"epochs must be a whole number above zero, not {model.epochs!r}")
     size = model.batch_size
@@ -231,6 +241,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         sensitivity: float | None = None,
         specificity: float | None = None,
         positive: Any = None,
+        augment: Any = "auto",
     ) -> None:
         """
         method : "auto", or "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T" or
@@ -238,7 +249,9 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         random_state : the seed.
         estimator : a scikit-learn classifier or pipeline, to train in place of our own models.
         encoder : for images or text, a timm or Hugging Face name, or a torch module.
-        finetune : whether to train the encoder too, for `epochs` at `learning_rate`.
+        finetune : whether to train copies of the encoder too, for `epochs` at `learning_rate`.
+        augment : in a fine-tune, "auto" crops pictures, and mirrors them unless they are DICOM. None
+            does neither. A torchvision transform gets each picture as a tensor of bytes.
         image_size : the side that images are resized to; by default the encoder's own.
         strength : from 0, as accurate as can be where the shortcut holds, to 1, invariant.
         class_prior : the class shares for which `predict_proba` is calibrated: "train", "uniform", or
@@ -250,7 +263,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         verbose : whether to show progress bars.
         batch_size : the rows in a step of fine-tuning; by default 64.
         precision : that of a fine-tuned encoder: "float32", "bfloat16" or "float16". "auto" is half
-            precision for images and text on a GPU. Heads are always float32.
+            precision for images and text, where that is fast. Heads are always float32.
         aux_mode : whether several aux columns are "crossed", or "additive": side by side. "auto"
             crosses them unless that makes too many groups.
         sensitivity, specificity : a target, such as 0.9, for one of them. `predict` then meets it
@@ -278,6 +291,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         self.sensitivity = sensitivity
         self.specificity = specificity
         self.positive = positive
+        self.augment = augment
 
     def fit(
         self,
@@ -295,7 +309,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
 
         A folder `X/aux/label/file` needs no `y` or `aux`. `aux` has one column or several, and may
         have missing values. `validation` is (X, y, aux), or a boolean mask over the rows of `X`;
-        the paper's methods and a fine-tune choose on it, "dfr" trains on it alone, and the others
+        the paper's methods choose on it, "dfr" trains on it alone, and the others
         pool it with the rest. Rows with the same entry in `units`, such as a patient's, are held
         out together; it runs over the rows of `X` and then those of `validation`. By default the
         unit is a column of `X` that looks like a repeated identifier, and copies of a row stay
@@ -326,10 +340,14 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
             result = result.shifted(shift, notes)
             self._calibration = self._calibration._replace(shift=-shift)
         self._keep(result)
-        if isinstance(tuned := result.ensemble, TunedEncoder):  # its network joins the featuriser
-            self.featuriser_ = cast(EncoderFeaturiser, self.featuriser_).tuned(tuned.encoder)
+        if isinstance(tuned := result.ensemble, TunedEncoder):  # its copies join the featuriser
+            self.featuriser_ = cast(EncoderFeaturiser, self.featuriser_).tuned(tuned.copies)
             self._ensemble = tuned.heads
-            self.n_features_in_ = len(tuned.heads.centre)
+            self.n_features_in_ *= len(tuned.copies)
+        elif self.finetune:
+            self.notes_.append(
+                "Fine-tuning did not help on held-out rows: the encoder is as given."
+            )
         self.classes_, self.class_prior_ = given.classes, prior.numpy()
         self.threshold_ = (
             decision_threshold(self, data.roles.positive) if data.classes == 2 else None
@@ -342,17 +360,14 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         data, method, _ = problem
         labels, inferred, generator = data, list[str](), seeded(self.random_state)
         trust = 1.0
-        if _infers_aux(method, labels):
-            own = self._features(inputs) if self.finetune else numeric_features(features)
-            if own is not None:
-                labels, trust, inferred = model_labelled(own, labels, generator)
+        if _infers_aux(method, labels) and (own := numeric_features(features)) is not None:
+            labels, trust, inferred = model_labelled(own, labels, generator)
         if trust < 1:
             warnings.warn(inferred[0], stacklevel=5)
             method = method if trust else method_named("plain")
         with tempfile.TemporaryDirectory() as scratch:
-            x, learners, left_out = self._learners(
-                features, inputs, data.y, given.classes, method, Path(scratch)
-            )
+            x, learners, left_out = self._learners(features, data.y, given.classes, method)
+            tuners = [self._tuner(inputs, method, Path(scratch))] if self.finetune else []
             predictions = cross_fit(
                 learners,
                 x,
@@ -363,36 +378,40 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
                 validation=given.validation,
                 notes=[*inferred, *left_out],
                 progress=self.verbose,
+                on_raw=tuners,
             )
+            predictions = with_tuned_blends(predictions) if tuners else predictions
             result = select(predictions, generator, self.strength * trust)
         is_tested = inferred and self.strength * trust == 1
         return _tested_on_given(result, predictions, data, generator) if is_tested else result
 
+    def _tuner(self, inputs: list, method: Method, scratch: Path) -> tuple[Learner, Tensor]:
+        """The learner that trains the encoder, and the inputs that it reads."""
+        if any(isinstance(part, np.ndarray) for part in inputs):
+            raise ValueError("finetune=True needs the raw inputs, and X holds features")
+        encoder, entries = cast(EncoderFeaturiser, self.featuriser_), concatenate_rows(inputs)
+        x, seed, precision = encoder.raw(entries), self.random_state, self.precision
+        schedule = replace(
+            SCHEDULE,
+            epochs=int(self.epochs),
+            batch_size=int(self.batch_size or SCHEDULE.batch_size),
+            learning_rate=self.learning_rate or default_rate(encoder),
+        )
+        tuning = Tuning(
+            schedule,
+            seed if isinstance(seed, int) else seeded(seed).initial_seed(),
+            precision_for_numbers(precision, x) if encoder.kind == "tensor" else precision,
+            views_for(self.augment, encoder.kind, entries, x),
+        )
+        jobs = self.finetune if isinstance(self.finetune, JobFolder) else JobFolder(scratch)
+        return EncoderLearner(
+            encoder.network, candidates_for(method), tuning, jobs, self.verbose
+        ), x
+
     def _learners(
-        self, x: Any, inputs: list, y: Tensor, classes: np.ndarray, method: Method, scratch: Path
+        self, x: Any, y: Tensor, classes: np.ndarray, method: Method
     ) -> tuple[Any, Sequence[Learner], list[str]]:
         """The `x` to learn from, the learners, and notes on any that were left out."""
-        if self.finetune:
-            if any(isinstance(part, np.ndarray) for part in inputs):
-                raise ValueError("finetune=True needs the raw inputs, and X holds features")
-            encoder = cast(EncoderFeaturiser, self.featuriser_)
-            rate = self.learning_rate or encoder.learning_rate
-            seed, size = self.random_state, int(self.batch_size or SCHEDULE.batch_size)
-            x, precision = encoder.raw(concatenate_rows(inputs)), self.precision
-            if encoder.kind == "tensor":
-                precision = precision_for_numbers(precision, x)
-            learner = EncoderLearner(
-                encoder.network,
-                method,
-                candidates_for(method),
-                schedule=replace(SCHEDULE, epochs=self.epochs, batch_size=size, learning_rate=rate),
-                jobs=self.finetune if isinstance(self.finetune, JobFolder) else JobFolder(scratch),
-                seed=seed if isinstance(seed, int) else seeded(seed).initial_seed(),
-                progress=self.verbose,
-                precision=precision,
-            )
-            return x, [learner], []
-
         if self.estimator is None:
             return x, *propose_learners(x, method, self.featuriser_.kind, self.n_features_in_)
         x = as_numpy(x)
@@ -452,6 +471,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         prior = self.class_prior
         return super()._saved_parameters() | {
             "finetune": bool(self.finetune),
+            "augment": "auto" if self.augment == "auto" else None,
             "epochs": int(self.epochs),
             "learning_rate": self.learning_rate and float(self.learning_rate),
             "batch_size": self.batch_size and int(self.batch_size),

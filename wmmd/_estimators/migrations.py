@@ -175,7 +175,7 @@ def _labels_apart(about: dict[str, Any], tensors: dict[str, Any]) -> State:
 
 # %% ../../nbs/07_estimators/07_migrations.ipynb #e23402a8
 MODEL_FORMAT = "wmmd-model"
-MODEL_VERSION = 7
+MODEL_VERSION = 8
 
 
 def _with_recipe(source: dict[str, Any]) -> dict[str, Any]:

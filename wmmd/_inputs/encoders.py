@@ -57,6 +57,7 @@ from .sentences import TextEncoder, load_published, text_fingerprint
 from .tables import find_column, folder_table, paths, read_table_or_folder
 from .values import fold
 from .._plumbing.device import best_device
+from .._plumbing.storage import numbered, numbered_states
 
 # %% ../../nbs/06_inputs/13_encoders.ipynb #5416489c
 def _is_matrix(X: Any) -> bool:
@@ -110,8 +111,8 @@ class EncoderFeaturiser(Featuriser):
     fingerprint: str | None = None  # of the published weights
     weights: dict[str, Tensor] = field(default_factory=dict, repr=False)  # in their place
     columns: list[str] | None = None  # of a frame of numbers
+    others: Sequence[dict[str, Tensor]] = field(default=(), repr=False)  # further copies' weights
     takes: ClassVar[tuple[type, ...]]
-    learning_rate: ClassVar[float] = 3e-4  # for fine-tuning
     recipe: ClassVar[str | None] = None  # the name of another way to make this kind's features
 
     @property
@@ -123,8 +124,12 @@ class EncoderFeaturiser(Featuriser):
         """The inputs as one tensor to fine-tune on."""
         raise NotImplementedError
 
-    def _embedded(self, inputs: list, progress: bool) -> Tensor:
+    def _embedded(self, inputs: Any, progress: bool) -> Tensor:
         raise NotImplementedError
+
+    @cached_property
+    def _copies(self) -> list[Self]:
+        return [replace(self, weights=own, others=()) for own in self.others]
 
     def validate(self, X: Any, check_array: Callable[..., Any]) -> Any:
         if _is_matrix(X):
@@ -144,16 +149,19 @@ class EncoderFeaturiser(Featuriser):
         return []  # `fit` looks at both
 
     def transform(self, inputs: Any, progress: bool = False) -> Tensor:
-        if isinstance(inputs, list):
-            return self._embedded(inputs, progress)
-        return ArrayFeaturiser().transform(inputs)
+        if not isinstance(inputs, list) and self.kind != "tensor":
+            return ArrayFeaturiser().transform(inputs)
+        features = self._embedded(inputs, progress)
+        others = [own._embedded(inputs, progress) for own in self._copies]
+        return torch.cat([features, *others], 1) if others else features
 
     def state(self) -> State:
         name = self.source if isinstance(self.source, str) else None
         weights = self.weights or ({} if name else self.network.state_dict())
         source: dict[str, Any] = {"kind": self.kind, "backbone": name, "column": self.column}
         source |= {"fingerprint": self.fingerprint, "columns": self.columns, "recipe": self.recipe}
-        return {"source": source}, {f"encoder/{k}": v.cpu() for k, v in weights.items()}
+        first = {f"encoder/{k}": v.cpu() for k, v in weights.items()}
+        return {"source": source}, first | numbered("encoders", self.others)
 
     @classmethod
     def restore(cls, state: State, module: nn.Module | None) -> Self | None:
@@ -165,14 +173,16 @@ class EncoderFeaturiser(Featuriser):
             settings["scale"] = tuple(settings["scale"])
         own = [name for name in tensors if name.startswith("encoder/")]
         weights = {name.removeprefix("encoder/"): tensors[name] for name in own}
-        return cls(settings.pop("backbone") or module, weights=weights, **settings)
+        others = numbered_states(tensors, "encoders")
+        return cls(settings.pop("backbone") or module, weights=weights, others=others, **settings)
 
     @property
     def module(self) -> nn.Module | None:
         return self.source if isinstance(self.source, nn.Module) else None
 
-    def tuned(self, network: nn.Module) -> Self:
-        return replace(self, weights={k: v.cpu() for k, v in network.state_dict().items()})
+    def tuned(self, copies: Sequence[dict[str, Tensor]]) -> Self:
+        """With a copy of the network for each of these weights. An empty first one is as it is now."""
+        return replace(self, weights=copies[0] or self.weights, others=copies[1:])
 
     def _module(self) -> nn.Module:
         if not isinstance(self.source, nn.Module):
@@ -336,7 +346,6 @@ class TextFeaturiser(EncoderFeaturiser):
 
     kind = "text"
     takes = (str,)
-    learning_rate = 3e-5  # a transformer forgets its pretraining at the usual rate
     reader: ClassVar[type[TextEncoder]] = TextEncoder
     faults: ClassVar[dict[str, str]] = {"empty": "are empty"}
 
@@ -406,7 +415,10 @@ class TextFeaturiser(EncoderFeaturiser):
 
     def transform(self, inputs: Any, progress: bool = False) -> Tensor:
         features = super().transform(inputs, progress)
-        return nn.functional.normalize(features) if self.unit_length else features
+        copies = 1 + len(self.others)
+        if not self.unit_length or features.shape[1] % copies:  # a wrong width is refused later
+            return features
+        return nn.functional.normalize(features.unflatten(1, (copies, -1)), dim=2).flatten(1)
 
     def state(self) -> State:
         about, tensors = super().state()
@@ -436,7 +448,7 @@ class TensorFeaturiser(EncoderFeaturiser):
         return inputs
 
     @torch.no_grad()
-    def transform(self, inputs: Tensor, progress: bool = False) -> Tensor:
+    def _embedded(self, inputs: Tensor, progress: bool) -> Tensor:
         batches = inputs.split(4 * _AT_ONCE)
         network = self.network.to(best_device()).eval()
         return torch.cat([network(batch.to(best_device())).cpu() for batch in batches])

@@ -76,6 +76,9 @@ def _always_mask(model: nn.Module) -> None:
             part.set_attn_implementation(_ALWAYS_MASKED)  # type: ignore[operator]
 
 # %% ../../nbs/06_inputs/12_sentences.ipynb #f5c5ae5d
+_ALIKE = 16  # pieces of like length are padded together, since padding costs as much as a word
+
+
 class TextEncoder(nn.Module):
     """A sentence-transformers model, for texts or for their tokens."""
 
@@ -131,7 +134,7 @@ class TextEncoder(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         is_piece = (tokens >= 0).any(2, keepdim=True)
         if tokens.is_cpu or not self.training:
-            found = self._vectors(self.trimmed(tokens[is_piece[..., 0]][None])[0])
+            found = self._by_length(tokens[is_piece[..., 0]])
             vectors = found.new_zeros(*tokens.shape[:2], found.shape[1])
             vectors = vectors.masked_scatter(is_piece, found)
         else:  # the trainer has trimmed them, and to pick out the pieces would wait for the card
@@ -139,6 +142,11 @@ class TextEncoder(nn.Module):
             vectors = found.unflatten(0, tokens.shape[:2]) * is_piece
         means = vectors.sum(1) / is_piece.sum(1).clamp_min(1)
         return nn.functional.normalize(means) if self.has_unit_length else means
+
+    def _by_length(self, pieces: Tensor) -> Tensor:
+        order = (pieces >= 0).sum(1).argsort(stable=True)
+        alike = (self.trimmed(some[None])[0] for some in pieces[order].split(_ALIKE))
+        return torch.cat(list(map(self._vectors, alike)))[order.argsort()]
 
     def _vectors(self, tokens: Tensor) -> Tensor:
         batch = {"input_ids": tokens.clamp_min(0).long(), "attention_mask": (tokens >= 0).long()}

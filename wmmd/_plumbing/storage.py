@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['atomic', 'DamagedFile', 'check_version', 'write_json', 'read_json', 'digest', 'write_tensors', 'read_tensors',
-           'atomic_folder', 'Result', 'Job', 'identity', 'one_thread', 'stored_result', 'hide_bar', 'exclusive',
-           'unfinished', 'run_jobs', 'discard_jobs']
+           'numbered', 'numbered_states', 'atomic_folder', 'Result', 'Job', 'identity', 'one_thread', 'stored_result',
+           'hide_bar', 'exclusive', 'unfinished', 'run_jobs', 'discard_jobs']
 
 # %% ../../nbs/10_plumbing/02_storage.ipynb #78d30a56
 import errno
@@ -129,6 +129,21 @@ def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor]
     if digest(tensors) != document.get("sha256"):
         raise DamagedFile(f"{path} is damaged: its checksum does not match")
     return tensors, document
+
+# %% ../../nbs/10_plumbing/02_storage.ipynb #7fe5113e
+def numbered(prefix: str, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    pairs = enumerate(states)
+    return {f"{prefix}/{k}/{name}": value for k, own in pairs for name, value in own.items()}
+
+
+def numbered_states(state: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
+    """The states whose names begin with `prefix/0/`, `prefix/1/` and so on."""
+    found: dict[int, dict[str, Any]] = {}
+    for name, value in state.items():
+        if name.startswith(f"{prefix}/"):
+            _, number, own = name.split("/", 2)
+            found.setdefault(int(number), {})[own] = value
+    return [found[k] for k in range(len(found))]
 
 # %% ../../nbs/10_plumbing/02_storage.ipynb #f250c391
 _CURRENT = ".wmmd-current"
@@ -259,7 +274,7 @@ def stored_result(folder: Path, key: str) -> Result | None:
 
 # %% ../../nbs/10_plumbing/02_storage.ipynb #d4b79ff0
 # A job seeds dropout and may set the thread count, so jobs can't share a process at one time.
-_ONE_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = threading.RLock()  # but a job may run jobs of its own
 
 
 def _is_done(folder: Path, key: str) -> bool:

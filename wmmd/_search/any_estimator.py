@@ -319,8 +319,6 @@ def _posterior(shares: Tensor, labels: Labels) -> Tensor:
 class EstimatorLearner:
     """Copies of a user's classifier, for these `inputs` and their labels `y`."""
 
-    cross_fits = True
-
     def __init__(
         self,
         estimator: Any,

@@ -269,28 +269,15 @@ def whole_training_set(
     return method.training_set(x, labels, torch.arange(len(labels)), target, generator)
 
 # %% ../../nbs/05_search/05_methods.ipynb #3218969a
-_HELD_OUT_PARTS = 4  # where one split must do, it holds out a quarter, as the paper's authors do
+_HELD_OUT_PARTS = 4  # one split holds out a quarter, as the paper's authors do
 
 
-def _one_split(
-    method: Method,
-    labels: Labels,
-    validation: Tensor | None,
-    generator: torch.Generator,
-) -> Tensor:
+def _one_split(labels: Labels, validation: Tensor | None, generator: torch.Generator) -> Tensor:
     """A mask of the rows to hold out: the user's validation rows, or else one fold."""
-    if method.validation_only:
-        raise ValueError("dfr refits a last layer on frozen features, and does not fine-tune")
     if validation is None:
         validation = stratified_folds(labels.cell, _HELD_OUT_PARTS, generator, labels.unit) == 0
-    held = labels[validation]
-    if len(held.y.unique()) < labels.classes:
+    if len(labels.y[validation].unique()) < labels.classes:
         raise ValueError("the rows that are held out for validation lack one of the labels")
-    most_groups = (held.counts > 0).sum(1).max()
-    if method.corrected and labels.groups > 1 and most_groups < 2:
-        raise ValueError(
-            "no label has two aux values among the validation rows, so a leak can't show"
-        )
     return validation
 
 # %% ../../nbs/05_search/05_methods.ipynb #976de05f
@@ -301,12 +288,11 @@ def cv_splits(
     method: Method,
     labels: Labels,
     validation: Tensor | None,
-    cross_fit: bool,
     generator: torch.Generator,
 ) -> list[tuple[Tensor, Tensor]]:
     """Masks of the rows to train on, and of those to hold out, for each model."""
-    if method.paper_rule or not cross_fit:
-        held = _one_split(method, labels, validation, generator)
+    if method.paper_rule:
+        held = _one_split(labels, validation, generator)
         return [(~held, held)]
     used = torch.ones(len(labels), dtype=torch.bool)
     if method.validation_only and validation is not None:

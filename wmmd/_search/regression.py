@@ -26,11 +26,11 @@ from torch import Tensor
 
 from .._inputs.frames import as_numpy, take_rows
 from .._inputs.labels import Labels
+from .._plumbing.storage import numbered, numbered_states
 from .additive import indicators
 from .any_estimator import fresh_copy, resampled, route
 from .contrasts import Contrasts, Eraser, FoldShares, bands, chance_gaps, fit_eraser
 from .correction import Readout, StrengthPath, significant_directions
-from .learners import numbered, numbered_states
 from .methods import UNBALANCED, Method, TrainingSet
 from .trees import TreeEnsemble, regression_trees, trees_left_out
 from ..method.models import Outputs
@@ -255,8 +255,6 @@ _MAX_ROWS = 100_000  # of a fold: these models gain little from more
 class RegressionLearner:
     """Ridge, and perhaps trees, on the features as they are and with the aux erased."""
 
-    cross_fits = True
-
     def __init__(self, x: Tensor, y: Tensor, method: Method, kind: str, columns: int) -> None:
         self.notes = trees_left_out(kind, columns, x.shape[1])
         self.sizes = _TREE_SIZES if kind in ("table", "array") and not self.notes else ()
@@ -342,7 +340,6 @@ class CopiesEnsemble:
 class CopiesLearner:
     """Copies of a user's regressor."""
 
-    cross_fits = True
     objectives: Sequence[Objective] = (UNBALANCED,)
 
     def __init__(self, estimator: Any, y: Tensor) -> None:

@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from .._inputs.frames import take_rows
 from .._inputs.labels import Labels
-from .._plumbing.storage import DamagedFile, hide_bar
+from .._plumbing.storage import DamagedFile, hide_bar, numbered, numbered_states
 from .any_estimator import EstimatorLearner
 from .contrasts import FoldShares, Interval
 from .correction import Readout
@@ -29,8 +29,6 @@ from wmmd._search.learners import (
     Ensemble,
     HeadLearner,
     Learner,
-    numbered,
-    numbered_states,
 )
 from .methods import MAX_SCORED, Method, cv_splits, scoring_sample
 from .regression import restore_regressors
@@ -134,6 +132,9 @@ def _joined(by_fold: Sequence[tuple[Tensor, Tensor]], k: int) -> Tensor:
     return torch.cat([torch.cat([label[k], aux[k]], 1) for label, aux in by_fold])
 
 # %% ../../nbs/05_search/11_search.ipynb #e415c1fd
+_Trained = tuple[Any, list[Any], int]  # what averages a candidate, the folds' models, and its index
+
+
 @dataclass(frozen=True)
 class OutOfFold:
     """Every candidate, trained, with its scores on rows that it never saw."""
@@ -142,21 +143,18 @@ class OutOfFold:
     target: Target
     table: pd.DataFrame  # a row for each candidate
     scores: Sequence[Tensor]  # for each, shaped (held-out rows, the target's width + groups)
-    fold_models: list[tuple[Learner, list[Any], int]]  # for each, its learner, models and index
+    fold_models: list[_Trained]  # for each
     labels: Labels  # of the held-out rows
     counts: Tensor  # of the cells, before any were subsampled
     notes: list[str]  # on the limits that acted
     stands_for: Tensor | None = None  # how many rows each held-out one does, if not all alike
     rows: Tensor | None = None  # the positions of the held-out rows
-    blended: Sequence[int] = ()  # the candidates whose mean is the last one, if it is a blend
 
     def at(self, index: Tensor, labels: Labels) -> "OutOfFold":
         """The scores of these rows, which have these labels."""
         return replace(self, labels=labels, scores=_at_rows(self.scores, index), stands_for=None)
 
     def ensemble(self, candidate: int) -> Ensemble:
-        if candidate == len(self.fold_models):
-            return Blend([self.ensemble(member) for member in self.blended])
         learner, models, index = self.fold_models[candidate]
         return learner.average(models, index)
 
@@ -165,6 +163,25 @@ class OutOfFold:
         """The heads on erased features. Erasure is their correction, and they get no other."""
         learners = enumerate(learner for learner, _, _ in self.fold_models)
         return [k for k, own in learners if isinstance(own, HeadLearner) and own.erased]
+
+    @property
+    def raw_heads(self) -> list[int]:
+        """The other heads, unless they diverged."""
+        learners = enumerate(learner for learner, _, _ in self.fold_models)
+        raw = (k for k, own in learners if isinstance(own, HeadLearner) and not own.erased)
+        return [k for k in raw if self.scores[k].isfinite().all()]
+
+    def mean_of_heads(self) -> Tensor:
+        heads = self.raw_heads
+        return sum((self.scores[k] for k in heads), torch.zeros(())) / len(heads)
+
+    def with_candidate(self, settings: dict, scores: Tensor, trained: _Trained) -> "OutOfFold":
+        return replace(
+            self,
+            table=pd.concat([self.table, pd.DataFrame([settings])], ignore_index=True),
+            scores=_OnDemand([*_at_rows(self.scores, slice(None)).makers, lambda: scores]),
+            fold_models=[*self.fold_models, trained],
+        )
 
     def of(self, candidate: int) -> "HeldOut":
         weights = self.labels.row_weights * (1 if self.stands_for is None else self.stands_for)
@@ -182,29 +199,36 @@ def cross_fit(
     validation: Tensor | None = None,
     notes: Sequence[str] = (),
     progress: bool = False,
+    on_raw: Sequence[tuple[Learner, Any]] = (),
 ) -> OutOfFold:
-    """Train every candidate on each fold. The mask `validation` marks rows that the user set aside."""
+    """Train every candidate on each fold. The mask `validation` marks rows that the user set aside.
+
+    `on_raw` has further learners, each with the inputs that it reads in place of the features `x`.
+    """
+    readers = [*((learner, x) for learner in learners), *on_raw]
     strata = target.strata(labels)
-    each_fold = all(learner.cross_fits for learner in learners)
-    folds = cv_splits(method, strata, validation, each_fold, generator)
+    folds = cv_splits(method, strata, validation, generator)
     held_out = sum(int(held.sum()) for _, held in folds)
     folds = _worth_scoring(folds, strata, method, generator)
 
-    models: list[list[Any]] = [[] for _ in learners]
-    scores: list[list[tuple[Tensor, Tensor]]] = [[] for _ in learners]
-    tables = {}
-    for used, held in tqdm(folds, "folds", disable=hide_bar(progress and each_fold), leave=False):
+    models: list[list[Any]] = [[] for _ in readers]
+    for used, _ in tqdm(folds, "folds", disable=hide_bar(progress), leave=False):
         training = method.training_set(x, labels, used.nonzero()[:, 0], target, generator)
-        held_x = take_rows(x, held.nonzero()[:, 0])
-        for k, learner in enumerate(learners):
-            models[k].append(learner.fit(training, generator))
-            outputs = learner.outputs(models[k][-1], held_x)
+        for k, (learner, own) in enumerate(readers):
+            rows = training if own is x else replace(training, inputs=own)
+            models[k].append(learner.fit(rows, generator))
+
+    scores: list[list[tuple[Tensor, Tensor]]] = [[] for _ in readers]
+    tables = {}
+    for k, (learner, own) in enumerate(readers):
+        for model, (_, held) in zip(models[k], folds, strict=True):
+            outputs = learner.outputs(model, take_rows(own, held.nonzero()[:, 0]))
             scores[k].append(_kept_once(outputs))
             tables[k] = _described(learner, outputs, labels[held], method, generator)
 
     order = torch.cat([held.nonzero()[:, 0] for _, held in folds])
     fold = torch.repeat_interleave(torch.stack([held.sum() for _, held in folds]))
-    notes = [*notes, *(note for learner in learners for note in learner.notes)]
+    notes = [*notes, *(note for learner, _ in readers for note in learner.notes)]
     cell = strata.cell[order]
     if sampled := len(order) < held_out:
         notes.append(f"{len(order):,} of {held_out:,} held-out rows were scored.")
@@ -213,7 +237,9 @@ def cross_fit(
         target,
         table=pd.concat(tables.values(), ignore_index=True),
         scores=_OnDemand([partial(_joined, scores[k], j) for k in tables for j in tables[k].index]),
-        fold_models=[(learners[k], models[k], index) for k in tables for index in tables[k].index],
+        fold_models=[
+            (readers[k][0], models[k], index) for k in tables for index in tables[k].index
+        ],
         labels=replace(labels[order], fold=fold),
         rows=order,
         counts=target.scored_rows(strata)[1].counts,
@@ -338,22 +364,22 @@ class SearchResult:
         return replace(self, readout=readout, notes=self.notes + notes)
 
 # %% ../../nbs/05_search/11_search.ipynb #863711e1
+@dataclass(frozen=True)
+class _MeanOfHeads:
+    predictions: OutOfFold
+
+    def average(self, heads: Sequence[int], _: int) -> Blend:
+        return Blend([self.predictions.ensemble(k) for k in heads])
+
+
 def with_blend(predictions: OutOfFold) -> OutOfFold:
     """The predictions, with the mean of the heads as their last candidate where that may help."""
-    heads = [
-        k
-        for k, (learner, _, _) in enumerate(predictions.fold_models)
-        if isinstance(learner, HeadLearner)
-        and not learner.erased
-        and predictions.scores[k].isfinite().all()
-    ]
-    if not (predictions.method.corrected and predictions.labels.groups > 2 and len(heads) > 1):
+    has_many = predictions.method.corrected and predictions.labels.groups > 2
+    if not (has_many and len(heads := predictions.raw_heads) > 1):
         return predictions
     settings = predictions.table.loc[heads].dropna(axis=1).max().to_dict() | {"model": "blend"}
-    mean = sum((predictions.scores[k] for k in heads), torch.zeros(())) / len(heads)
-    table = pd.concat([predictions.table, pd.DataFrame([settings])], ignore_index=True)
-    scores = _OnDemand([*_at_rows(predictions.scores, slice(None)).makers, lambda: mean])
-    return replace(predictions, table=table, scores=scores, blended=heads)
+    trained = _MeanOfHeads(predictions), heads, 0
+    return predictions.with_candidate(settings, predictions.mean_of_heads(), trained)
 
 # %% ../../nbs/05_search/11_search.ipynb #2eb2ac07
 def _choose(

@@ -280,8 +280,6 @@ def trees_left_out(kind: str, columns: int, features: int) -> list[str]:
 class TreeLearner:
     """Boosted trees of each size, under each way to balance the rows."""
 
-    cross_fits = True
-
     def __init__(self, balancings: Sequence[Objective], rows: int = 0) -> None:
         sizes = _SIZES[-1:] if rows > _LARGE else _SIZES
         self.objectives: Sequence[Objective] = [o for o in balancings for _ in sizes]

@@ -261,6 +261,12 @@ def _scan(n: int = 100_000) -> pd.DataFrame:
     return times.assign(rows=n, ratio=times["seconds"] / peer)
 
 # %% ../../nbs/11_studies/06_benchmarks.ipynb #0e035c3b
+def _finetune() -> pd.DataFrame:
+    from wmmd._studies.finetuning import finetune_cost
+
+    return finetune_cost()
+
+
 def _workers() -> pd.DataFrame:
     """One sweep with one single-thread worker, and with two. Starting the workers is included."""
     from wmmd.paper.experiment import gather, reproduce
@@ -305,6 +311,7 @@ def run_benchmark(name: str, folder: Path, *, data: Path | None = None) -> str:
         "criterion": _criterion,
         **{table: partial(_real_table, table, data) for table in _TABLES},
         "workers": _workers,
+        "finetune": _finetune,
     }
     if name in timings:
         table = timings[name]()

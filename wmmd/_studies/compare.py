@@ -35,6 +35,7 @@ from wmmd._plumbing.storage import (
     write_json,
 )
 from .._search.contrasts import FoldShares
+from .finetuning import TUNED_FILES, tuned_entries, tuned_source
 from .rivals import GENERAL_RIVALS, SITE_RIVALS, TABLE_RIVALS, ablations
 from wmmd._studies.tasks import (
     BUDGET_TASKS,
@@ -173,6 +174,16 @@ class _RegressionTrial(Trial):
         return regression_records(self.task, self.data, self.seed, _installed(REGRESSORS))
 
 
+class _TunedTrial(Trial):
+    @property
+    def key(self) -> str:
+        return identity("fine-tunes", 1, self.task, self.seed, _digests(self.data))
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        for entry, scores, test in tuned_entries(self.task, self.data, self.seed):
+            yield {"task": self.task, **entry, "seed": self.seed} | _figures(scores, test)
+
+
 class _BudgetTrial(Trial):
     @property
     def key(self) -> str:
@@ -191,6 +202,7 @@ def _tasks_to_run(data: Path | None, tasks: Sequence[str] | None) -> Sequence[st
     if data and not any(files[task] for task in found):
         raise ValueError(f"{data} has none of {', '.join(filter(None, files.values()))}")
     offered = found + [task for task, base in BUDGET_TASKS.items() if base in found]
+    offered += [task for task, needs in TUNED_FILES.items() if data and (data / needs).exists()]
     if lacking := [task for task in tasks or () if task not in offered]:
         raise ValueError(
             f"there is no task {lacking[0]!r} for this --data, only {', '.join(offered)}"
@@ -214,6 +226,8 @@ def _by_trial(results: Sequence[Result]) -> pd.DataFrame:
 def _trial(task: str, data: Path, progress: bool) -> Trial:
     if task in REGRESSION_FILES:
         return _RegressionTrial(task, 0, pd.read_csv(data / REGRESSION_FILES[task]))
+    if task in TUNED_FILES:
+        return _TunedTrial(task, 0, tuned_source(task, data))
     if task in BUDGET_TASKS:
         return _BudgetTrial(task, 0, task_source(BUDGET_TASKS[task], data, progress))
     return Trial(task, 0, task_source(task, data, progress))
@@ -233,7 +247,7 @@ def compare(
     rivals = {
         name
         for t in tasks
-        if t not in BUDGET_TASKS
+        if t not in BUDGET_TASKS | TUNED_FILES
         for name in (REGRESSORS if t in REGRESSION_FILES else _CLASSIFIERS)
     }
     if missing := sorted(rivals - {*_installed(rivals)}):

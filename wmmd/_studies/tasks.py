@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Splits', 'TaskSource', 'TASK_FILES', 'REGRESSION_FILES', 'REGRESSORS', 'BUDGET_TASKS', 'BUDGETS', 'task_source',
-           'task_problems', 'pooled', 'People', 'site_leak', 'regression_records', 'budget_problems', 'xrm_exceptions',
-           'budget_entries']
+           'linked', 'task_problems', 'pooled', 'People', 'site_leak', 'regression_records', 'budget_problems',
+           'xrm_exceptions', 'budget_entries']
 
 # %% ../../nbs/11_studies/02_tasks.ipynb #a229421f
 from collections.abc import Callable, Iterator
@@ -159,7 +159,7 @@ def _with_validation(training: Examples, test: Examples, generator: torch.Genera
     return training[~held], training[held], test
 
 
-def _linked(rows: Examples, agreement: float, generator: torch.Generator) -> Examples:
+def linked(rows: Examples, agreement: float, generator: torch.Generator) -> Examples:
     """The rows, with those whose aux is not their label subsampled to give this agreement."""
     agree = rows.labels.y == rows.labels.aux
     others = rows.labels[~agree]
@@ -171,7 +171,7 @@ def _linked(rows: Examples, agreement: float, generator: torch.Generator) -> Exa
 def _subsampled_problems(task: str, rows: Examples, generator: torch.Generator) -> _Problems:
     tested = stratified_folds(rows.labels.cell, _TEST_FOLDS, generator) == 0
     for name, agreement in ((task, _LINKED), (f"{task}, no shortcut", _UNLINKED)):
-        training = _linked(rows[~tested], agreement, generator)
+        training = linked(rows[~tested], agreement, generator)
         yield name, _with_validation(training, rows[tested], generator)
 
 # %% ../../nbs/11_studies/02_tasks.ipynb #ff984d70

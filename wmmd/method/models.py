@@ -173,6 +173,18 @@ class Scorer(NamedTuple):
             logits.append(z @ self.direct + units @ self.output + self.bias)
         return torch.cat(logits)
 
+    def placed(self, start: int, width: int, factors: Tensor) -> "Scorer":
+        """For `width` features, of which its own begin at `start`, and with its scores times `factors`."""
+
+        def padded(values: Tensor) -> Tensor:
+            whole = values.new_zeros(width, *values.shape[1:])
+            return whole.slice_scatter(values, 0, start, start + len(values))
+
+        inputs = map(padded, (self.centre, self.scale, self.direct * factors, self.hidden))
+        centre, scale, direct, hidden = inputs
+        output, bias = self.output * factors, self.bias * factors
+        return Scorer(centre, scale, direct, hidden, self.hidden_bias, output, bias)
+
     @classmethod
     def average(
         cls,

@@ -6,11 +6,13 @@
 __all__ = ['Model', 'Outputs', 'Heads', 'ResidualHeads', 'Network', 'run_model', 'Scorer']
 
 # %% ../../nbs/04_method/03_models.ipynb #78d30a56
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from .._plumbing.convolution import TinyConvolutions
 
 # %% ../../nbs/04_method/03_models.ipynb #a1c89e39
 class Outputs(NamedTuple):
@@ -109,7 +111,12 @@ class Network(nn.Module):
 
     def forward(self, x: Tensor, half: torch.dtype | None = None) -> Outputs:
         """With `half`, the encoder computes in that type. The head never does."""
-        with torch.autocast(x.device.type, half) if half else nullcontext():
+        context: AbstractContextManager = nullcontext()
+        if half:
+            context = torch.autocast(x.device.type, half)
+        elif self.training and x.is_cpu:
+            context = TinyConvolutions()
+        with context:
             features = self.encoder(x)
         features = features.float()
         return self.heads(features)._replace(representation=features[None])

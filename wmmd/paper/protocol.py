@@ -158,7 +158,7 @@ _FINETUNE = replace(
     size=48,
     grids=(replace(PAPER_GRID, l2s=(1e-4,)),),
     simulations=8,
-    families=(*_GPU.families, f"wMMD{AS_CODED}", f"wL2{AS_CODED}"),
+    families=(*_PAPER.families, "Logit-adjusted", f"wMMD{AS_CODED}", f"wL2{AS_CODED}"),
     backgrounds=("clean",),
 )
 PROFILES = {

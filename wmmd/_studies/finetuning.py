@@ -31,6 +31,7 @@ from .tasks import linked
 from ..data.composites import Examples
 from ..datasets import digits
 from ..method.models import Network, run_model
+from ..method.objective import Objective
 from ..method.trainer import half_type
 from ..method.weights import seeded, stratified_folds
 
@@ -80,14 +81,22 @@ def _training(task: str, table: pd.DataFrame, seed: int) -> pd.DataFrame:
 
 # %% ../../nbs/11_studies/07_finetuning.ipynb #364accb4
 _BACKBONE, _SIZE = "resnet18.a1_in1k", 64
+_BY_HAND = {
+    "one network": LOGIT_ADJUSTED,
+    "one network, with a penalty": replace(
+        LOGIT_ADJUSTED, alpha=0.1, conditional=True, relative=True
+    ),
+}
 
 
-def _one_network(encoder: str, inputs: list, labels: Labels, new: list, seed: int) -> Tensor:
+def _one_network(
+    encoder: str, objective: Objective, inputs: list, labels: Labels, new: list, seed: int
+) -> Tensor:
     featuriser = encoder_featuriser(encoder, inputs, _SIZE)
     x, schedule = featuriser.raw(inputs), replace(SCHEDULE, learning_rate=default_rate(featuriser))
     tuning = Tuning(schedule, seed, views=views_for("auto", featuriser.kind, inputs, x))
     training = whole_training_set(METHODS["reweighted"], x, labels, seeded(seed))
-    job = FineTune(featuriser.network, training, LOGIT_ADJUSTED, tuning)
+    job = FineTune(featuriser.network, training, objective, tuning)
     network = job.network()
     with tempfile.TemporaryDirectory() as folder:
         network.load_state_dict(job.run(Path(folder, "checkpoint")).tensors)
@@ -107,8 +116,9 @@ def tuned_entries(
         (winner,) = model.candidates_.query("chosen")["model"]
         scores = unchecked_scores(model, new).softmax(1)
         yield {"method": name, "model": winner}, scores, _labels(test)
-    scores = _one_network(encoder, inputs, labels, new, seed).softmax(1)
-    yield {"method": "one logit-adjusted network"}, scores, _labels(test)
+    for name, objective in _BY_HAND.items():
+        scores = _one_network(encoder, objective, inputs, labels, new, seed).softmax(1)
+        yield {"method": name}, scores, _labels(test)
 
 # %% ../../nbs/11_studies/07_finetuning.ipynb #7df76335
 def _bare_loop(pictures: list, y: Tensor, size: int, epochs: int) -> None:

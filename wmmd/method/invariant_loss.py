@@ -29,8 +29,8 @@ from .objective import Objective, centre_by_stratum, mmd_penalty
 from .weights import cell_weights, check_connected, check_overlap, logit_adjustment
 
 # %% ../../nbs/04_method/08_invariant_loss.ipynb #5d6a25dc
-_ON_FEATURES = Objective(alpha=0.3, conditional=True, relative=True)
-_ON_LOGITS = replace(_ON_FEATURES, alpha=0.1)
+_ON_FEATURES = Objective(alpha=0.1, conditional=True, relative=True)
+_ON_LOGITS = replace(_ON_FEATURES, alpha=0.03)
 _PAPER = Objective(alpha=10.0, sigma=10.0)
 
 # %% ../../nbs/04_method/08_invariant_loss.ipynb #416a0139

@@ -48,7 +48,9 @@ def shrunk(name):
 
 @pytest.mark.exhaustive
 def test_every_family_fine_tunes(tmp_path):
-    sweep = reproduce(shrunk("finetune"), experiment.gather(), tmp_path)
+    profile = shrunk("finetune")
+    profile = replace(profile, families=(*profile.families, "Default"))
+    sweep = reproduce(profile, experiment.gather(), tmp_path)
     table = sweep.candidates.set_index("family")
     assert table["failure"].isna().all() and "fine-tuned" in sweep.caption
     chosen = choose(sweep.candidates)

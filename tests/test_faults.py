@@ -206,7 +206,9 @@ def toy_pictures(convolution, layout, *shape):
     ids=["linear", "channels_last", "channels_last_3d"],
 )
 @pytest.mark.parametrize("objective", [Objective(alpha=1, l2=1e-3), Objective(dro=0.1)])
-def test_a_resumed_run_ends_with_the_same_weights(tmp_path, objective, problem):
+def test_a_resumed_run_ends_with_the_same_weights(tmp_path, monkeypatch, objective, problem):
+    monkeypatch.setattr(trainer, "_CHECKPOINT_SECONDS", 0)
+
     def trained(checkpoint, stop_after=None):
         (encoder, x, rows), steps = problem(), []
 

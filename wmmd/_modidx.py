@@ -2344,6 +2344,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'wmmd/_studies/finetuning.py'),
                                           'wmmd._studies.finetuning._one_network': ( '11_studies/finetuning.html#_one_network',
                                                                                      'wmmd/_studies/finetuning.py'),
+                                          'wmmd._studies.finetuning._seconds': ( '11_studies/finetuning.html#_seconds',
+                                                                                 'wmmd/_studies/finetuning.py'),
                                           'wmmd._studies.finetuning._training': ( '11_studies/finetuning.html#_training',
                                                                                   'wmmd/_studies/finetuning.py'),
                                           'wmmd._studies.finetuning.finetune_cost': ( '11_studies/finetuning.html#finetune_cost',

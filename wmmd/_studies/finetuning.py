@@ -9,8 +9,9 @@ __all__ = ['TUNED_FILES', 'tuned_source', 'tuned_entries', 'finetune_cost']
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -135,17 +136,25 @@ def _bare_loop(pictures: list, y: Tensor, size: int, epochs: int) -> None:
     next(network.parameters()).cpu()  # waits for a GPU
 
 
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
 def finetune_cost(size: int = 48, epochs: int = SCHEDULE.epochs) -> pd.DataFrame:
     """The seconds of one plain fine-tune on the embedded digits, and of the default."""
     pixels, y, aux = digits("train", _AGREEMENT)
     pictures = list(map(Image.fromarray, pixels.permute(0, 2, 3, 1).numpy()))
-    frozen = InvariantClassifier(encoder=_BACKBONE, image_size=size, epochs=epochs)
+    model = InvariantClassifier(encoder=_BACKBONE, image_size=size, epochs=epochs)
+    plain, ours = (
+        partial(_bare_loop, pictures, y, size, epochs),
+        partial(model.fit, pictures, y, aux),
+    )
     with warnings.catch_warnings(action="ignore"):
-        frozen.fit(pictures, y, aux)  # pays for imports and compiling
-        times = [time.perf_counter()]
-        _bare_loop(pictures, y, size, epochs)
-        times.append(time.perf_counter())
-        frozen.set_params(finetune=True).fit(pictures, y, aux)
-    seconds = pd.Series([*times, time.perf_counter()]).diff()[1:].to_numpy()
-    names = ["a plain loop", "InvariantClassifier"]
-    return pd.DataFrame({"name": names, "seconds": seconds, "ratio": seconds / seconds[0]})
+        ours()  # frozen, to pay for imports and compiling
+        model.set_params(finetune=True)
+        before, default, after = map(_seconds, (plain, ours, plain))
+    seconds = pd.Series({"a plain loop": min(before, after), "InvariantClassifier": default})
+    table = pd.DataFrame({"seconds": seconds, "ratio": seconds / seconds.iloc[0]})
+    return table.reset_index(names="name")

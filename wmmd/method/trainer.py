@@ -236,6 +236,7 @@ def _run_epoch(
     stepper.end_epoch()
 
 # %% ../../nbs/04_method/05_trainer.ipynb #585cab66
+_CHECKPOINT_SECONDS = 60  # saving a network can take as long as a short epoch
 _KIND = "wmmd-checkpoint"
 _VERSION = 1
 
@@ -299,7 +300,6 @@ def train(
     offsets: Tensor | None = None,
     augment: Augment | None = None,
     checkpoint: Path | None = None,
-    checkpoint_seconds: float = 0,
     progress: str | None = None,
     precision: str = "auto",
     collate: Collate | None = None,
@@ -307,9 +307,9 @@ def train(
     """Minimise each candidate's objective in place.
 
     `weights` replace those of equation 2. `offsets`, shaped (n, classes), are added to the logits
-    of the candidates that ask for them. With `checkpoint`, the state is saved there after each
-    epoch, once `checkpoint_seconds` have passed since the last time, and picked up from there at the
-    start. `progress` is the title of a progress bar. `precision` is that of an encoder.
+    of the candidates that ask for them. With `checkpoint`, the state is saved there after an
+    epoch, at most once a minute, and picked up from there at the start.
+    `progress` is the title of a progress bar. `precision` is that of an encoder.
     """
     weights = (cell_weights(labels) if weights is None else weights).float().cpu()
     half = half_type(precision, x, next(model.parameters()).device)
@@ -339,7 +339,7 @@ def train(
     ):
         for epoch in range(done, schedule.epochs):
             _run_epoch(stepper, cell, schedule, epoch, seed, bar)
-            if checkpoint and time.monotonic() - saved_at >= checkpoint_seconds:
+            if checkpoint and time.monotonic() - saved_at >= _CHECKPOINT_SECONDS:
                 save_checkpoint(checkpoint, state, stepper.optimiser, seed, epoch + 1)
                 saved_at = time.monotonic()
     model.eval()

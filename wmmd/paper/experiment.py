@@ -220,9 +220,6 @@ def training_scale(stage: Stage, model: Model) -> AbstractContextManager:
     return nullcontext()
 
 # %% ../../nbs/12_paper/03_experiment.ipynb #0b83e294
-_CHECKPOINT_SECONDS = 60  # on a GPU, saving a ResNet-50 can take longer than an epoch
-
-
 def _train(
     stage: Stage,
     model: Model,
@@ -246,7 +243,6 @@ def _train(
             offsets=logit_adjustment(rows.labels, torch.ones(len(rows))).float(),
             augment=augment if family == "Rand-Aug" else None,
             checkpoint=None if profile.hidden else checkpoint,
-            checkpoint_seconds=_CHECKPOINT_SECONDS,
         )
 
 # %% ../../nbs/12_paper/03_experiment.ipynb #21da5730

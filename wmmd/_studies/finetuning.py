@@ -154,7 +154,7 @@ def finetune_cost(size: int = 48, epochs: int = SCHEDULE.epochs) -> pd.DataFrame
     with warnings.catch_warnings(action="ignore"):
         ours()  # frozen, to pay for imports and compiling
         model.set_params(finetune=True)
-        before, default, after = map(_seconds, (plain, ours, plain))
+        before, default, after = _seconds(plain), _seconds(ours), _seconds(plain)
     seconds = pd.Series({"a plain loop": min(before, after), "InvariantClassifier": default})
     table = pd.DataFrame({"seconds": seconds, "ratio": seconds / seconds.iloc[0]})
     return table.reset_index(names="name")

@@ -7,9 +7,8 @@ __all__ = ['TUNED_FILES', 'tuned_source', 'tuned_entries', 'finetune_cost']
 
 # %% ../../nbs/11_studies/07_finetuning.ipynb #6a6bba15
 import tempfile
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,9 +27,10 @@ from .._inputs.sentences import DEFAULT_ENCODER
 from .._inputs.values import TEST, TRAIN
 from .._plumbing.device import best_device
 from .._search.methods import LOGIT_ADJUSTED, METHODS, whole_training_set
-from .tasks import linked
+from .tasks import LINKED, TEST_FOLDS, linked
 from ..data.composites import Examples
 from ..datasets import digits
+from ..kernel.bench import seconds_a_call
 from ..method.models import Network, run_model
 from ..method.objective import Objective
 from ..method.trainer import half_type
@@ -43,7 +43,6 @@ TUNED_FILES = {
     "reviews-finetune": "tables/reviews.csv",
 }
 _BIRDS, _OF_A_CELL = 1600, 400  # to train on, and to test on
-_THIRDS, _AGREEMENT = 3, 0.9
 
 
 def _labels(table: pd.DataFrame) -> Labels:
@@ -69,7 +68,7 @@ def tuned_source(task: str, folder: Path) -> pd.DataFrame:
         columns = kept["text"], y, aux, False
     rows = pd.DataFrame(dict(zip(("input", "y", "aux", "tested"), columns, strict=True)))
     if not rows["tested"].any():
-        rows["tested"] = stratified_folds(_labels(rows).cell, _THIRDS, seeded(0)).numpy() == 0
+        rows["tested"] = stratified_folds(_labels(rows).cell, TEST_FOLDS, seeded(0)).numpy() == 0
     return rows if "text" in table else rows.assign(input=[path.parent / f for f in rows["input"]])
 
 
@@ -78,7 +77,7 @@ def _training(task: str, table: pd.DataFrame, seed: int) -> pd.DataFrame:
     if task.startswith("waterbirds"):
         return rest.sample(_BIRDS, random_state=seed)
     places = Examples(torch.arange(len(rest)), _labels(rest))
-    return rest.iloc[linked(places, _AGREEMENT, seeded(seed)).x.numpy()]
+    return rest.iloc[linked(places, LINKED, seeded(seed)).x.numpy()]
 
 # %% ../../nbs/11_studies/07_finetuning.ipynb #364accb4
 _BACKBONE, _SIZE = "resnet18.a1_in1k", 64
@@ -133,18 +132,11 @@ def _bare_loop(pictures: list, y: Tensor, size: int, epochs: int) -> None:
             optimiser.zero_grad()
             nn.functional.cross_entropy(network(x[batch], half).logits[0], y[batch]).backward()
             optimiser.step()
-    next(network.parameters()).cpu()  # waits for a GPU
-
-
-def _seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 def finetune_cost(size: int = 48, epochs: int = SCHEDULE.epochs) -> pd.DataFrame:
     """The seconds of one plain fine-tune on the embedded digits, and of the default."""
-    pixels, y, aux = digits("train", _AGREEMENT)
+    pixels, y, aux = digits("train", LINKED)
     pictures = list(map(Image.fromarray, pixels.permute(0, 2, 3, 1).numpy()))
     model = InvariantClassifier(encoder=_BACKBONE, image_size=size, epochs=epochs)
     plain, ours = (
@@ -154,7 +146,9 @@ def finetune_cost(size: int = 48, epochs: int = SCHEDULE.epochs) -> pd.DataFrame
     with warnings.catch_warnings(action="ignore"):
         ours()  # frozen, to pay for imports and compiling
         model.set_params(finetune=True)
-        before, default, after = _seconds(plain), _seconds(ours), _seconds(plain)
+        before, default, after = (
+            seconds_a_call(run, best_device()) for run in (plain, ours, plain)
+        )
     seconds = pd.Series({"a plain loop": min(before, after), "InvariantClassifier": default})
     table = pd.DataFrame({"seconds": seconds, "ratio": seconds / seconds.iloc[0]})
     return table.reset_index(names="name")

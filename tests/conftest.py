@@ -133,3 +133,13 @@ def visits():
     people["diagnosis"], people["site"] = rng.choice(["ill", "well"], 120), rng.choice([*"AB"], 120)
     table = people.iloc[np.arange(720) // 6].reset_index(drop=True)
     return table.assign(x0=table["x0"] + rng.normal(0, 0.1, 720)).round(3)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The pictures that have been decoded, once for each time."""
+    from wmmd._inputs.images import Display
+
+    sources, show = [], Display.show
+    monkeypatch.setattr(Display, "show", lambda *given: sources.append(given[1]) or show(*given))
+    return sources

@@ -152,3 +152,24 @@ def test_text_is_fine_tuned_as_it_is_predicted(include_prompt, dimensions):
     tuned = encoder.network.eval()(encoder.raw(texts))
     assert tuned.shape == (2, dimensions or 384)
     torch.testing.assert_close(tuned.cpu(), encoder.transform(texts), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "size"), [("resnet18", 32), ("test_vit", 32), ("test_vit", None)])
+def test_a_timm_checkpoint_in_a_folder(tmp_path, monkeypatch, name, size):
+    import timm
+
+    monkeypatch.chdir(tmp_path)
+    folder, network = f"timm/{name}", timm.create_model(name).eval()
+    timm.models._hub.save_for_hf(network, folder, safe_serialization="both")
+    model = wmmd.InvariantClassifier("plain", encoder=folder, image_size=size).fit(PICTURES, Y)
+    assert torch.equal(
+        *(
+            own.state_dict()[[*network.state_dict()][-3]]
+            for own in (network, model.featuriser_.network.network)
+        )
+    )
+    model.save("model")
+    assert (wmmd.load("model").predict(PICTURES) == model.predict(PICTURES)).all()
+    (tmp_path / folder / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match="pickled weights are not loaded"):
+        model.fit(PICTURES, Y)

@@ -10,8 +10,9 @@ from PIL import ExifTags, Image
 from torch import nn
 
 import wmmd
-from wmmd._inputs.backbones import image_features, load_backbone
-from wmmd._inputs.images import read_image
+from wmmd._inputs.backbones import load_backbone
+from wmmd._inputs.feature_cache import fit_display, image_features
+from wmmd._inputs.images import Display, read_image
 
 TWELVE_BITS = np.linspace(0, 4095, 96).astype(np.uint16).reshape(8, 12)
 COLOUR = np.dstack([TWELVE_BITS, TWELVE_BITS[::-1], TWELVE_BITS[:, ::-1]])
@@ -120,7 +121,54 @@ def test_one_scale_is_learnt_and_stored(tmp_path, brief):
 
 def test_the_cache_keeps_scales_apart(tmp_path):
     backbone, files = load_backbone("resnet18.a1_in1k", 32), [scan(tmp_path / "a.png", 900, 1000)]
-    dark = image_features(files, backbone, tmp_path / "one", scale=(0, 4095))
-    bright = image_features(files, backbone, tmp_path / "one", scale=(0, 1023))
-    assert not torch.allclose(dark, bright)
-    assert torch.equal(bright, image_features(files, backbone, tmp_path / "two"))
+    dark, bright, own = (
+        image_features(files, [backbone], Display(scale=scale), tmp_path).features
+        for scale in ((0, 4095), (0, 1023), None)
+    )
+    assert not torch.allclose(dark, bright) and torch.equal(bright, own)
+
+
+@pytest.mark.parametrize("count", [3, 40, 300])
+@pytest.mark.parametrize(
+    ("kind", "odd", "expected"),
+    [
+        ("u2", 65535, (0, 4095)),
+        ("u2", 4100, (0, 4095)),
+        ("i4", -32768, (0, 4095)),
+        ("f4", 1e9, (0, 4095)),
+    ],
+)
+def test_no_single_file_sets_the_scale(kind, odd, expected, count):
+    pictures = [TWELVE_BITS.astype(kind) for _ in range(count)]
+    pictures[1][0, 0] = odd
+    assert fit_display(list(map(Image.fromarray, pictures)), Display()).scale == expected
+
+
+def test_a_finding_under_one_grey_level_is_seen_and_an_odd_file_is_named(tmp_path, brief):
+    y = np.arange(80) % 2
+    files = [scan(tmp_path / f"{k}.png", 2056 + 4 * y[k], 4000 + k) for k in range(80)]
+    scan(files[7], 2060, 65535)
+    with pytest.warns(UserWarning, match="1 of 80 images are clipped.*7.png"):
+        model = wmmd.InvariantClassifier("plain", encoder=Corner(), image_size=8).fit(files, y)
+    assert model.score(files[8:], y[8:]) == 1
+
+
+def test_a_cached_prediction_is_checked_and_decodes_nothing(tmp_path, brief, decoded):
+    y = np.arange(40) % 2
+    files = [scan(tmp_path / f"{k}.png", 300 + 700 * y[k], 4000 + k) for k in range(40)]
+    model = wmmd.InvariantClassifier("plain", encoder="resnet18.a1_in1k", image_size=32)
+    model.fit(files, y)
+    decoded.clear()
+    model.fit(files, y).predict(files)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="clipped.*new.png"):
+            model.predict([scan(tmp_path / "new.png", 16000, 64000)])
+    assert decoded == [tmp_path / "new.png"]
+
+
+def test_a_given_window_is_the_scale_and_is_not_warned_of(tmp_path, brief, recwarn):
+    y = np.arange(40) % 2
+    files = [scan(tmp_path / f"{k}.png", 32768 + 40 * y[k], 36000 + k) for k in range(40)]
+    model = wmmd.InvariantClassifier("plain", encoder=Corner(), image_size=8, window=(32808, 80))
+    assert model.fit(files, y).featuriser_.scale == (32768, 32848) and model.score(files, y) == 1
+    assert not [warning for warning in recwarn if "scale" in str(warning.message)]

@@ -7,7 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
-from wmmd._inputs.backbones import image_features, load_backbone
+from wmmd._inputs import feature_cache
+from wmmd._inputs.backbones import load_backbone
+from wmmd._inputs.images import Display
+
+
+def image_features(files, backbone, cache):
+    return feature_cache.image_features(files, [backbone], Display(), cache).features
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +49,7 @@ def test_a_damaged_vector_is_computed_again(tmp_path, files, backbone, damage, c
     execute(tmp_path, "UPDATE features SET vector = ? WHERE rowid = 1", damage(mine, other))
     for _ in range(2):
         torch.testing.assert_close(image_features(files, backbone, tmp_path), expected)
-    assert caplog.text.count("1 cached vectors are damaged") == 1
+    assert caplog.text.count("A cached vector is damaged") == 1
 
 
 @pytest.mark.parametrize(("mode", "version"), [("rw", 2), ("ro", 1)])
@@ -61,3 +67,35 @@ def test_a_cache_of_version_1_opens_whole(tmp_path, files, backbone, monkeypatch
     )
     np.testing.assert_array_equal(image_features(files, backbone, tmp_path), stored)
     assert execute(tmp_path, "PRAGMA user_version") == [(version,)]
+
+
+def test_bad_files_are_all_named_and_the_good_ones_are_kept(tmp_path, backbone, decoded):
+    files = [tmp_path / f"{k}.png" for k in range(70)]
+    for file in files:
+        Image.effect_noise((32, 32), 50).save(file)
+    for file in files[3], files[66]:
+        file.write_bytes(file.read_bytes()[:300])
+    with pytest.raises(ValueError, match=r"(?s)2 of 70 images.*3.png.*66.png"):
+        image_features(files, backbone, tmp_path)
+    decoded.clear()
+    good = files[:3] + files[4:60]
+    torch.testing.assert_close(
+        image_features(good, backbone, tmp_path),
+        image_features(good, backbone, None),
+        atol=1e-4,
+        rtol=0,
+    )
+    assert sorted(decoded) == sorted(good)  # for the run with no cache
+
+
+def test_reading_stays_a_little_ahead_of_the_encoder(tmp_path, backbone, decoded, monkeypatch):
+    files, ahead = [tmp_path / f"{k}.png" for k in range(400)], []
+    for file in files:
+        Image.effect_noise((8, 8), 50).save(file)
+
+    def embed(self, pixels):
+        ahead.append(len(decoded) - 64 * len(ahead))
+        return torch.zeros(len(pixels), 1)
+
+    monkeypatch.setattr(type(backbone), "embed", embed)
+    assert len(image_features(files, backbone, tmp_path)) == 400 and max(ahead) <= 64 + 33

@@ -292,7 +292,7 @@ def _bench(args: argparse.Namespace) -> None:
 # %% ../nbs/09_commands/09_cli.ipynb #972ce8ba
 _BENCHMARKS = (
     "loss criterion test audit verdicts power table wide quantities folds scan scans heart adult"
-    " workers finetune"
+    " workers finetune pictures"
 )
 
 
@@ -373,7 +373,7 @@ class _Command(NamedTuple):
 
 
 _READING = "task positive missing unit no_unit decimal date_order"
-_INPUTS = f"image text encoder size {_READING} ignore keep"
+_INPUTS = f"image text encoder size window {_READING} ignore keep"
 _TRAINING = "method finetune no_augment epochs batch_size precision strength class_prior"
 _SOURCES = "birds scenes download clean_list"
 _NO_TEST_ROWS = {"split": {"help": "train/val/test or 0/1/2; test rows are left out"}}
@@ -415,7 +415,13 @@ _COMMANDS = {
     "audit": _Command(
         _audit,
         "test whether any model's scores depend on a shortcut, given the label",
-        f"table labels! aux! score! aux_mode bins {_READING} threshold tolerance seed out overwrite",
+        f"table labels! aux! score! image aux_mode bins {_READING} threshold tolerance seed out"
+        " overwrite",
+        {
+            "image": {
+                "help": "paths of DICOM files, whose header fields can then be --aux or --unit"
+            }
+        },
     ),
     "generate": _Command(
         _generate,

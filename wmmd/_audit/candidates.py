@@ -23,10 +23,12 @@ from scipy.interpolate import BSpline
 from tqdm import tqdm
 
 from .._inputs.columns import Entries
-from .._inputs.encoders import as_picture
+from .._inputs.dicom import is_dicom
+from .._inputs.feature_cache import fit_display
 from .._inputs.frames import as_numpy
 from .._inputs.groups import is_quantity
-from .._inputs.images import common_scale, header_table, is_dicom, value_ranges
+from .._inputs.headers import header_table
+from .._inputs.images import Display, each_image, to_rgb
 from .._inputs.labels import MAX_LEVELS
 from .._inputs.values import MISSING_WORDS, Reading, canonical, list_names, name_says
 from .._plumbing.storage import hide_bar
@@ -81,9 +83,10 @@ def _file_type(image: str | PathLike | Image.Image) -> str:
 
 def picture_measures(images: Sequence, progress: bool = False) -> pd.DataFrame:
     """A row for each path or PIL image, with the device's fields if any file is DICOM."""
-    scale = common_scale(value_ranges(images).values())
-    each = tqdm(images, "measuring", disable=hide_bar(progress), leave=False)
-    table = pd.DataFrame(_pixel_measures(as_picture(image, scale)) for image in each).round(6)
+    display = fit_display(images, Display())
+    each = each_image(lambda k: _pixel_measures(to_rgb(display.show(images[k]).picture)), images)
+    bar = tqdm(each, "measuring", len(images), disable=hide_bar(progress), leave=False)
+    table = pd.DataFrame(list(bar)).round(6)
     table["file_type"] = list(map(_file_type, images))
     if (table["file_type"] == "DICOM").any():
         files = {k: Path(f) for k, f in enumerate(images) if not isinstance(f, Image.Image)}

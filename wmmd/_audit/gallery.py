@@ -15,8 +15,8 @@ import pandas as pd
 from PIL import Image, ImageOps
 
 from .page import render
-from .._inputs.encoders import as_picture
-from .._inputs.images import ImageScale, has_burned_in_text, is_dicom
+from .._inputs.headers import may_show_a_name
+from .._inputs.images import Display, read_image
 
 # %% ../../nbs/08_audit/12_gallery.ipynb #b2c95699
 _THUMBNAIL = (128, 128)  # pixels: five fit across the page
@@ -24,12 +24,11 @@ _MAX_CHARACTERS = 400
 MAX_COLUMNS = 20
 
 
-def thumbnail(image: Any, scale: ImageScale, size: tuple[int, int]) -> Image.Image | None:
+def thumbnail(image: Any, display: Display | None, size: tuple[int, int]) -> Image.Image | None:
     """The picture of a path or a PIL image, or None if it may show who the patient is."""
-    is_file = not isinstance(image, Image.Image)
-    if is_file and is_dicom(Path(image)) and has_burned_in_text(Path(image)):
+    if not isinstance(image, Image.Image) and may_show_a_name(Path(image)):
         return None
-    return ImageOps.contain(as_picture(image, scale), size)
+    return ImageOps.contain(read_image(image, display), size)
 
 
 def _as_table(inputs: pd.DataFrame, rows: np.ndarray, numbers: np.ndarray) -> pd.DataFrame:
@@ -47,7 +46,7 @@ _GALLERY = """{% if advice %}{{ head(title) }}<h1>{{ title }}</h1><p>{{ advice }
 {% for heading, part in parts.items() %}<p><strong>{{ heading }}</strong></p>
 {% if part is mapping %}<div>{% for number, picture in part.items() %}
 <figure style="display: inline-block; width: 128px; margin: 0 6px 6px 0; vertical-align: top">
-{% if picture %}<img src="{{ picture | inline('jpeg') }}" alt="">{% else %}Not shown: it has text burned in.{% endif %}
+{% if picture %}<img src="{{ picture | inline('jpeg') }}" alt="">{% else %}Hidden: it may show a name.{% endif %}
 <figcaption>row {{ number }}</figcaption></figure>{% endfor %}</div>
 {% else %}{{ table(part) }}{% endif %}{% endfor %}{% endfor %}</div>
 {% if advice %}</body></html>{% endif %}"""
@@ -58,7 +57,7 @@ def render_gallery(
     classes: np.ndarray,
     chosen: np.ndarray,
     typical: np.ndarray,
-    scale: ImageScale = None,
+    display: Display | None = None,
     numbers: np.ndarray | None = None,
     advice: str | None = None,
 ) -> str:
@@ -71,7 +70,7 @@ def render_gallery(
     def part(rows: np.ndarray) -> Any:
         if isinstance(inputs, pd.DataFrame):
             return _as_table(inputs, rows, captions)
-        return {captions[k]: thumbnail(inputs[k], scale, _THUMBNAIL) for k in rows}
+        return {captions[k]: thumbnail(inputs[k], display, _THUMBNAIL) for k in rows}
 
     sections = []
     for name in sorted(set(classes[chosen])):

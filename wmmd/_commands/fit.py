@@ -59,9 +59,8 @@ def request_encoder(data: LabelledTable) -> EncoderFeaturiser | None:
         return None
     name = request.encoder or ("resnet50.a1_in1k" if request.image else DEFAULT_ENCODER)
     data.reading.say(f"The only input is column {column!r}, through {name}.")
-    return encoder_featuriser(
-        name, data.table[column], request.size, "image" if request.image else "text"
-    )
+    kind, window = "image" if request.image else "text", " ".join(request.window) or None
+    return encoder_featuriser(name, data.table[column], request.size, kind, window)
 
 
 def encoded(
@@ -149,11 +148,11 @@ def _worst_mistakes(
 ) -> list[tuple[Image.Image, str]]:
     """`numbers` has each row's number in the file."""
     assert inputs.raw
-    (scores, predicted, labels), scale = found.rows, cast(ImageFeaturiser, inputs.encoder).scale
+    (scores, predicted, labels), display = found.rows, cast(ImageFeaturiser, inputs.encoder).display
     wrong = (predicted != labels.y).nonzero()[:, 0]
     mistakes = []
     for k in wrong[scores[wrong, labels.y[wrong]].argsort()[:_MISTAKES]].tolist():
-        if (picture := thumbnail(inputs.raw[test[k]], scale, _THUMBNAIL)) is None:
+        if (picture := thumbnail(inputs.raw[test[k]], display, _THUMBNAIL)) is None:
             continue
         label = labels.class_names[labels.y[k]]
         group = labels.group_names[labels.aux[k]] if labels.aux[k] >= 0 else "unknown"

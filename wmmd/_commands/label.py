@@ -109,8 +109,8 @@ def rows_to_label(
         elif model.featuriser_.kind == "text":
             shown = pd.DataFrame({"text": inputs})
         names = np.array(data.class_names, object)[labels.y.numpy()]
-        scale = getattr(model.featuriser_, "scale", None)
-        return render_gallery(shown, names, chosen, typical, scale, given.rows)
+        display = getattr(model.featuriser_, "display", None)
+        return render_gallery(shown, names, chosen, typical, display, given.rows)
 
     found = given.rows[chosen].view(RowsToLabel)
     found.gallery = gallery
@@ -175,12 +175,10 @@ def label_table(request: Request, count: int, tell: Callable[[str], object] = st
         rows = _sheet(data, shown, np.r_[asked, data.rows[chosen]])
         rows = rows.assign(**own.reset_index(drop=True))
         names = np.array(named.class_names, object)[labels.y.numpy()]
-        seen, scale = (
-            raw if request.image else data.table[shown],
-            getattr(inputs.encoder, "scale", None),
-        )
+        seen = raw if request.image else data.table[shown]
+        display = getattr(inputs.encoder, "display", None)
         page = render_gallery(
-            seen, names, chosen, typical, scale, data.table.index.to_numpy(), _ADVICE
+            seen, names, chosen, typical, display, data.table.index.to_numpy(), _ADVICE
         )
         with atomic_folder(request.out) as staging:
             write_table(rows, staging / SHEET)

@@ -62,6 +62,14 @@ class _TableOptions:
         action=Once,
     )
     size: int | None = option("PX", "the side that images are resized to", type=positive_int)
+    window: Sequence[str] = option(
+        "HU",
+        "of CT pictures: a centre and a width, or brain, soft tissue, lung or bone"
+        " (default: the median of those in the headers)",
+        (),
+        action="extend",
+        nargs="+",
+    )
     split: str | None = option(
         "COL", "train/val/test or 0/1/2 (default: a stratified 60/20/20)", action=Once
     )
@@ -178,8 +186,8 @@ class Request(_Parameters, _TableOptions):
 
     def __post_init__(self) -> None:
         is_raw = self.image or self.text or self.table.is_dir()
-        if (self.finetune or self.size) and not is_raw:
-            raise ValueError("--finetune and --size need --image, --text or a folder")
+        if (self.finetune or self.size or self.window) and not is_raw:
+            raise ValueError("--finetune, --size and --window need --image, --text or a folder")
         if self.size and self.text:
             raise ValueError("--size is for images, not for --text")
         if self.encoder and not is_raw:

@@ -432,7 +432,7 @@ def _inputs(model: Any, given: Arguments) -> Inputs:
     if model.encoder is None:
         must_drop = unit_columns and model.estimator is None
         return Inputs(as_pandas(X).drop(columns=unit_columns) if must_drop else X)
-    encoder = encoder_featuriser(model.encoder, as_pandas(X), model.image_size)
+    encoder = encoder_featuriser(model.encoder, as_pandas(X), model.image_size, window=model.window)
     raw = encoder.validate(as_pandas(X), lambda values, **_: values)
     if not isinstance(raw, list):
         return Inputs(X)

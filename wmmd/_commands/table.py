@@ -21,7 +21,9 @@ import torch
 from .._audit.candidates import PICTURE_MEASURES, TEXT_MEASURES, picture_measures, text_measures
 from .request import Request
 from .._inputs.columns import MIN_IDS, Entries, is_identifier, label_copies
-from .._inputs.images import header_field, header_table, identifies, is_dicom
+from .._inputs.dicom import is_dicom
+from .._inputs.headers import header_field, header_table, identifies
+from .._inputs.images import survey
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels, encode
 from .._inputs.roles import on_one_side, read_roles, with_copies
@@ -55,15 +57,18 @@ def with_headers(
 ) -> pd.DataFrame:
     """The table, with the fields that it lacks. The values of those in `shown` will be printed."""
     files = paths(table[find_column(table, image)], path)
+    place = column_places(table)
+    if any(place(name) < 0 for name in [*shown, *others]):
+        survey([file for file in files if not file.is_file()][:1])  # or its fields would be empty
     if not any(map(is_dicom, files)):
         return table
-    place = column_places(table)
     lacking = [name for name in [*shown, *others, "PatientID"] if place(name) < 0]
     fields = {name: keyword for name in lacking if (keyword := header_field(name))}
     if private := [fields[name] for name in shown if name in fields and identifies(fields[name])]:
         raise ValueError(
-            f"the field {private[0]} identifies people or their visits, and a report would print it: it"
-            " can be the --unit, but not a label or an aux"
+            f"the field {private[0]} identifies people or their visits, or may do so, and a report would"
+            " print it. It can be the --unit. To use it as a label or an aux, check its values"
+            " and put them in a column of your table."
         )
     names = {keyword: name for name, keyword in reversed(fields.items())}
     if not names:

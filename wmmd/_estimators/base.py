@@ -40,7 +40,8 @@ from wmmd._estimators.migrations import (
     upgrade_model,
     upgrade_pickle,
 )
-from .._inputs.columns import Mismatch, report_mismatches
+from .._inputs.columns import Mismatch
+from .._inputs.dicom import read_window
 from .._inputs.encoders import encoder_featuriser, restore_featuriser
 from wmmd._inputs.featurisers import (
     ArrayFeaturiser,
@@ -84,6 +85,8 @@ def check_shared_parameters(model: Any) -> None:
     if strength != 1 and model.method.lower() != "auto":
         raise ValueError(f"strength needs method 'auto', not {model.method!r}")
     check_aux_mode(model.aux_mode)
+    if read_window(model.window) and model.encoder is None:
+        raise ValueError("window is for CT pictures, and needs an encoder")
     if estimator is None:
         return
     kind, is_other = (
@@ -113,7 +116,7 @@ def _our_featuriser(given: GivenInputs) -> TableFeaturiser:
 def _featuriser_for(model: Any, given: GivenInputs) -> Featuriser:
     library, X = frame_library(given.parts[0]), as_pandas(given.parts[0])
     if model.encoder is not None:
-        return encoder_featuriser(model.encoder, X, model.image_size)
+        return encoder_featuriser(model.encoder, X, model.image_size, window=model.window)
     if isinstance(X, str | PathLike) or (model.estimator is None and _is_raw(X)):
         raise ValueError("for texts or images, give an encoder, such as encoder='resnet50.a1_in1k'")
     if not (isinstance(X, pd.DataFrame) and X.size):
@@ -324,9 +327,12 @@ class InvariantEstimator(BaseEstimator):
         self.invariant_ = False if False in verdicts else None if None in verdicts else True
         self.notes_ = labelled_notes(names, [member.notes_ for member in members])
 
-    def _scores(self, inputs: Any) -> list[Tensor]:
+    def _scores(self, inputs: Any, allow_mismatch: bool | None = None) -> list[Tensor]:
         """For each label, the calibrated scores of these validated inputs."""
-        features = self.featuriser_.transform(inputs, self.verbose)
+        if allow_mismatch is None:
+            features = self.featuriser_.transform(inputs, self.verbose)
+        else:
+            features = self.featuriser_.checked(inputs, self._logits, allow_mismatch, self.verbose)
         return [own._readout(own._ensemble(features)) for own in each_label(self)]
 
     def _logits(self, inputs: Any) -> Tensor:
@@ -438,9 +444,7 @@ def predict_each(model: Any, X: Any, allow_mismatch: bool | None) -> list[Predic
     check_is_fitted(model)
     with using_device(model.device):
         inputs = model._validate(model.featuriser_, X)
-        if allow_mismatch is not None:
-            report_mismatches(model.featuriser_.check(inputs, model._logits), allow_mismatch)
-        pairs = zip(each_label(model), model._scores(inputs), strict=True)
+        pairs = zip(each_label(model), model._scores(inputs, allow_mismatch), strict=True)
         return [member._prediction(scores) for member, scores in pairs]
 
 # %% ../../nbs/07_estimators/05_base.ipynb #5af62d3d

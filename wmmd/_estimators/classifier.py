@@ -242,6 +242,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         specificity: float | None = None,
         positive: Any = None,
         augment: Any = "auto",
+        window: Any = None,
     ) -> None:
         """
         method : "auto", or "plain", "reweighted", "subsample", "groupdro", "dfr", "wMMD-reg-T" or
@@ -251,8 +252,10 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         encoder : for images or text, a timm or Hugging Face name, or a torch module.
         finetune : whether to train copies of the encoder too, for `epochs` at `learning_rate`.
         augment : in a fine-tune, "auto" crops pictures, and mirrors them unless they are DICOM. None
-            does neither. A torchvision transform gets each picture as a tensor of bytes.
+            does neither. A torchvision transform gets each picture as a tensor.
         image_size : the side that images are resized to; by default the encoder's own.
+        window : in which CT pictures are shown: (centre, width) in HU, or "brain", "soft tissue",
+            "lung" or "bone". By default it is the median of those in the training files' headers.
         strength : from 0, as accurate as can be where the shortcut holds, to 1, invariant.
         class_prior : the class shares for which `predict_proba` is calibrated: "train", "uniform", or
             a list, dict or series of shares. By default they are those of the training rows.
@@ -292,6 +295,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         self.specificity = specificity
         self.positive = positive
         self.augment = augment
+        self.window = window
 
     def fit(
         self,
@@ -533,6 +537,7 @@ def load(path: str | PathLike, *, encoder: nn.Module | None = None) -> Any:
         model = kinds[about["task"]](**about["parameters"])
         if source := about["source"]:
             model.set_params(encoder=source["backbone"] or encoder, image_size=source.get("size"))
+            model.set_params(window=tuple(source["window"]) if source.get("is_given") else None)
         model._restore((about, tensors), encoder)
         if width := model.featuriser_.width:
             for member in each_label(model):

@@ -23,9 +23,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._inputs.dicom import is_dicom
 from .._inputs.encoders import EncoderFeaturiser
 from .._inputs.frames import take_rows
-from .._inputs.images import is_dicom
 from .._inputs.sentences import TextEncoder
 from .._plumbing.device import best_device
 from .._plumbing.storage import Result, digest, identity, run_jobs, stored_result
@@ -116,13 +116,22 @@ class Views:
     transform: Any = None
 
 
+def _as_torchvision_has(scan: Tensor) -> Tensor:
+    return scan.expand(3, -1, -1) / 255
+
+
+def _on_floats(transform: Any, scan: Tensor) -> Tensor:
+    return 255 * transform(_as_torchvision_has(scan))
+
+
 def views_for(augment: Any, kind: str, inputs: Any, x: Tensor) -> Views:
     """What the argument `augment` means for these inputs, of which `x` is the tensor."""
     if callable(augment):
         if kind == "text":
             raise ValueError("augment takes pictures or arrays, and X holds texts")
-        check_transform(augment, x[0])
-        return Views(transform=augment)
+        are_scans = kind == "image" and x.is_floating_point()
+        check_transform(augment, _as_torchvision_has(x[0]) if are_scans else x[0])
+        return Views(transform=partial(_on_floats, augment) if are_scans else augment)
     if augment is None or kind != "image":
         return Views()
     files = (Path(entry) for entry in inputs if isinstance(entry, str | PathLike))

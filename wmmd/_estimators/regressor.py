@@ -130,6 +130,7 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         allow_mismatch: bool = False,
         device: Any = None,
         verbose: bool = False,
+        window: Any = None,
     ) -> None:
         """
         method : "auto", or "plain", which ignores aux.
@@ -147,6 +148,7 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         self.allow_mismatch = allow_mismatch
         self.device = device
         self.verbose = verbose
+        self.window = window
 
     def fit(
         self,

@@ -37,7 +37,7 @@ import pyarrow.parquet
 from charset_normalizer import from_bytes
 from PIL import Image
 
-from .images import is_dicom
+from .dicom import is_dicom
 from .values import Lookup, canonical, entry_error, fold
 from .._plumbing.storage import atomic
 

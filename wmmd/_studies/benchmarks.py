@@ -267,6 +267,12 @@ def _finetune() -> pd.DataFrame:
     return finetune_cost()
 
 
+def _pictures() -> pd.DataFrame:
+    from wmmd._studies.pictures import picture_cost
+
+    return picture_cost(_timed_command)
+
+
 def _workers() -> pd.DataFrame:
     """One sweep with one single-thread worker, and with two. Starting the workers is included."""
     from wmmd.paper.experiment import gather, reproduce
@@ -312,6 +318,7 @@ def run_benchmark(name: str, folder: Path, *, data: Path | None = None) -> str:
         **{table: partial(_real_table, table, data) for table in _TABLES},
         "workers": _workers,
         "finetune": _finetune,
+        "pictures": _pictures,
     }
     if name in timings:
         table = timings[name]()

@@ -25,8 +25,9 @@ from PIL import Image, ImageEnhance
 from sklearn.datasets import load_digits, load_sample_images
 from torch import Tensor
 
-from .._inputs.backbones import Backbone, default_cache, image_features, to_pixels
-from .._inputs.images import read_image
+from .._inputs.backbones import Backbone, to_pixels
+from .._inputs.feature_cache import default_cache, image_features
+from .._inputs.images import Display, read_image
 from .._inputs.tables import read_text
 from .._inputs.values import TEST, TRAIN, VALIDATION
 from .._plumbing.storage import hide_bar
@@ -221,7 +222,7 @@ def _pictures(folder: Path) -> list[Path]:
 
 def _cut_out(photo: Path, mask: Path) -> Image.Image:
     image = read_image(photo)
-    levels = np.asarray(read_image(mask, backdrop="black")).max(2)
+    levels = np.asarray(read_image(mask, Display(backdrop="black"))).max(2)
     opacity = Image.fromarray(levels * 255 if levels.max() == 1 else levels)
     image.putalpha(opacity.resize(image.size, Image.Resampling.BILINEAR))
     return image
@@ -281,7 +282,7 @@ def rank_scenes(
 ) -> list[list[Source]]:
     """Land scenes and water scenes, each from the most typical to the least."""
     paths = [scene.files[0] for scene in scenes]
-    features = image_features(paths, backbone, default_cache(), progress)
+    features, _ = image_features(paths, [backbone], Display(), default_cache(), progress)
     water = torch.tensor([scene.label == 1 for scene in scenes])
     land_mean, water_mean = features[~water].mean(0), features[water].mean(0)
     centred = features - (land_mean + water_mean) / 2

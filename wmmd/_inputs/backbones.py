@@ -125,8 +125,11 @@ def timm_name(name: str) -> str | None:
 
     if not (config := Path(name, "config.json")).is_file():
         return name.removeprefix("timm/") if timm.is_model(name.removeprefix("timm/")) else None
-    if "architecture" not in json.loads(config.read_bytes()):
-        return None
+    try:
+        if "architecture" not in json.loads(config.read_bytes()):
+            return None
+    except ValueError as error:
+        raise ValueError(f"{config} is damaged: {error}") from error
     if not Path(name, "model.safetensors").is_file():
         raise ValueError(f"{name} has no model.safetensors, and pickled weights are not loaded")
     return f"local-dir:{name}"
@@ -353,4 +356,6 @@ def takes_images(name: str) -> bool | None:
         raise ImportError(f"{name!r} is not in timm, so it needs wmmd's `text` extra") from error
     except (OSError, ValueError) as error:
         raise ValueError(f"encoder {name!r} is no model of timm or of the hub: {error}") from error
-    return None if hasattr(config, "vision_config") else hasattr(config, "num_channels")
+    if hasattr(config, "vision_config"):
+        return None
+    return hasattr(config, "num_channels") or config.model_type == "timm_wrapper"

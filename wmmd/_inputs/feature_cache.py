@@ -153,13 +153,13 @@ class _Gathered:
         return True
 
     def result(self) -> ImageFeatures:
-        keys = list(self.keys.values())
+        keys, extents = list(self.keys.values()), {}
+        for k, key in enumerate(keys):
+            if len(stored := self.vectors.get((_EXTENT, key), ())):
+                low, high, is_float = map(float, stored)
+                extents[k] = Extent(low, high, bool(is_float))
         blocks = [np.stack([self.vectors[name, key] for key in keys]) for name in self.names]
-        ranges = (self.vectors.get((_EXTENT, key), []) for key in keys)
-        extents = {
-            k: Extent(*map(float, v[:2]), bool(v[2])) for k, v in enumerate(ranges) if len(v)
-        }
-        return ImageFeatures(torch.from_numpy(np.hstack(blocks or [[]])), extents)
+        return ImageFeatures(torch.from_numpy(np.hstack(blocks or [np.empty(0)])), extents)
 
 # %% ../../nbs/06_inputs/14_feature_cache.ipynb #bc225945
 _GPU_BATCH = 64

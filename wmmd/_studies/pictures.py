@@ -95,7 +95,9 @@ _ROUNDS = 2
 def _race(files: list[Path], folder: Path, cost: Callable[..., dict[str, float]]) -> pd.DataFrame:
     backbone, half = load_backbone(_BACKBONE, device=best_device()), np.arange(len(files)) % 2
     InvariantClassifier("plain", encoder=_BACKBONE).fit(files, half).save(folder / "model")
-    works = [("DataLoader", partial(plain_features, files, backbone, n)) for n in _PEER_BATCHES]
+    works: list = [
+        ("DataLoader", partial(plain_features, files, backbone, n)) for n in _PEER_BATCHES
+    ]
     works += [("wmmd", partial(our_features, files, backbone))]
     works += [("wmmd, cached predict", partial(_predict, folder / "model", files))]
     turns = [(name, seconds_a_call(work, best_device())) for name, work in works * _ROUNDS]

@@ -340,10 +340,8 @@ class ImageFeaturiser(EncoderFeaturiser):
 
     def state(self) -> State:
         about, tensors = super().state()
-        own = {
-            name: getattr(self, name)
-            for name in ("size", "scale", "preparation", "window", "is_given")
-        }
+        own = {name: getattr(self, name) for name in ("size", "scale", "preparation", "is_given")}
+        own["window"] = self.window and list(self.window)  # so that a pickle names no class of ours
         return {"source": about["source"] | own}, tensors
 
 # %% ../../nbs/06_inputs/16_encoders.ipynb #60a42ef1

@@ -235,6 +235,6 @@ def fit_display(images: Sequence[Source], given: Display, cache: Path | None = N
     deep = [image for image, own in zip(images, headers, strict=True) if own.kind == "deep"]
     if given.scale or not deep:
         return given
-    sample = np.random.default_rng(0).permutation(len(deep))[:_SCALE_SAMPLE]
+    sample = sorted(np.random.default_rng(0).permutation(len(deep))[:_SCALE_SAMPLE])
     extents = image_features([deep[k] for k in sample], [], Display(), cache).extents
     return replace(given, scale=common_scale(list(extents.values())))

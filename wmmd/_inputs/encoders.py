@@ -28,7 +28,7 @@ from wmmd._inputs.backbones import (
     load_backbone,
     module_backbone,
     resized,
-    stacked,
+    stack_pictures,
     takes_images,
 )
 from wmmd._inputs.columns import (
@@ -310,7 +310,7 @@ class ImageFeaturiser(EncoderFeaturiser):
     def raw(self, inputs: Sequence) -> Tensor:
         survey(inputs)
         display, size = self.display, self.backbone.size
-        return stacked(
+        return stack_pictures(
             list(each_image(lambda k: resized(display.show(inputs[k])[0], size), inputs))
         )
 

@@ -24,12 +24,12 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from .backbones import Backbone, resized, stacked
+from .backbones import Backbone, resized, stack_pictures
 from wmmd._inputs.images import (
     Display,
     Extent,
     Header,
-    Source,
+    ImageSource,
     common_scale,
     common_window,
     each_image,
@@ -178,7 +178,7 @@ def _batch_size(side: int) -> int:
 
 
 def _encoded(batch: Sequence[_Decoded], backbones: dict[str, Backbone]) -> _Vectors:
-    pixels = stacked([own.pixels for own in batch])
+    pixels = stack_pictures([own.pixels for own in batch])
     others = (own for own in batch if own.header.kind != "plain")
     vectors = {(_EXTENT, own.key): np.array(own.extent or [], "f4") for own in others}
     for name, backbone in backbones.items():
@@ -188,7 +188,7 @@ def _encoded(batch: Sequence[_Decoded], backbones: dict[str, Backbone]) -> _Vect
 
 # %% ../../nbs/06_inputs/14_feature_cache.ipynb #f18264a6
 def image_features(
-    images: Sequence[Source],
+    images: Sequence[ImageSource],
     backbones: Sequence[Backbone],
     display: Display,
     cache: Path | None,
@@ -227,7 +227,9 @@ def image_features(
 _SCALE_SAMPLE = 200  # files: a kind of picture that is 5% of a set is all but sure to count
 
 
-def fit_display(images: Sequence[Source], given: Display, cache: Path | None = None) -> Display:
+def fit_display(
+    images: Sequence[ImageSource], given: Display, cache: Path | None = None
+) -> Display:
     """The `given` display, with any window or scale that it lacks and these images need."""
     headers = survey(images)
     if not given.window and (windows := [header.window for header in headers if header.window]):

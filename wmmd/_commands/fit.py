@@ -46,6 +46,7 @@ from .._estimators.regressor import InvariantRegressor, regression_method
 from .._inputs.columns import report_mismatches
 from .._inputs.encoders import EncoderFeaturiser, ImageFeaturiser, encoder_featuriser
 from .._inputs.frames import take_rows
+from .._inputs.images import survey
 from .._inputs.label_reader import require_positive
 from .._inputs.labels import Labels
 from .._inputs.sentences import DEFAULT_ENCODER
@@ -68,6 +69,8 @@ def encoded(
 ) -> Inputs:
     if encoder is None:
         return Inputs(raw)
+    if encoder.kind == "image":
+        survey(raw)  # so that one error lists the bad files of every split
     encoder = encoder.fit([take_rows(raw, np.flatnonzero(~is_test))])
     report_mismatches(encoder.check(take_rows(raw, np.flatnonzero(is_test))), True)
     return Inputs(encoder.transform(raw, progress).numpy(), encoder, raw)

@@ -197,8 +197,8 @@ def image_features(
     """The features of every image, from backbones of one size. Only files can be cached."""
     headers, side = survey(images), backbones[0].size if backbones else 1
     cache = None if any(isinstance(image, Image.Image) for image in images) else cache
-    named = {own.fingerprint if cache else str(k): own for k, own in enumerate(backbones)}
-    gathered, waiting = _Gathered([*named]), dict[int, bytes | None]()
+    names = [own.fingerprint if cache else str(k) for k, own in enumerate(backbones)]
+    gathered, waiting = _Gathered(names), dict[int, bytes | None]()
 
     def read(k: int) -> tuple[int, bytes, bytes | None]:
         data = Path(cast(str, images[k])).read_bytes() if cache else None
@@ -218,7 +218,7 @@ def image_features(
     decoded = each_image(decode, images, places := not_cached())
     with _database(cache) as database, closing(decoded), closing(places):
         while batch := list(islice(decoded, _batch_size(side))):
-            made = _encoded(batch, named)
+            made = _encoded(batch, dict(zip(names, backbones, strict=True)))
             gathered.vectors |= made
             _store(database, made)
     return gathered.result()

@@ -77,5 +77,5 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     if sys.version_info < (3, 11):  # noqa: UP036 (this script runs before anything is installed)
         sys.exit("wmmd needs Python 3.11 or later")
-    install("" if sys.argv[1] == "demo" else "[dev,text,dicom,compare,cluster,triton]")
+    install("" if sys.argv[1] == "demo" else "[dev,text,dicom,onnx,compare,cluster,triton]")
     TASKS[sys.argv[1]]()

@@ -73,7 +73,7 @@ def _answer(report: "Report") -> None:
         print(question, " ".join(answer), end="\n\n")
 
 
-def _tell(report: "Report", out: Path) -> None:
+def _show_groups(report: "Report") -> None:
     from wmmd._audit.page import readable_cells, readable_performance
 
     found = report.subject
@@ -93,17 +93,29 @@ def _tell(report: "Report", out: Path) -> None:
     for measure, table in report.unseen_tables().items():
         print(f"\n{measure} where training never saw the group:")
         _show(table)
+
+
+def _tell(report: "Report", out: Path) -> None:
+    from wmmd._audit.page import readable_overall
+
+    if report.subject.is_one_site:
+        _show(readable_overall(report.subject))
+    else:
+        _show_groups(report)
     print("", *report.choice, "", sep="\n")
     _answer(report)
     print(f"Wrote {out / 'report.html'} and metrics.json")
 
 # %% ../nbs/09_commands/09_cli.ipynb #91224134
+def _as_given(args: argparse.Namespace) -> Request:
+    values = {own.name: getattr(args, own.name, None) for own in fields(Request)}
+    return Request(**{name: value for name, value in values.items() if value is not None})
+
+
 def _request(args: argparse.Namespace) -> Request:
     if not (args.labels or args.table.is_dir()):
         args.refuse(f"give --label, since {args.table} is not a folder")
-    values = {own.name: getattr(args, own.name, None) for own in fields(Request)}
-    values["labels"] = args.labels or ["label"]
-    return Request(**{name: value for name, value in values.items() if value is not None})
+    return replace(_as_given(args), labels=args.labels or ["label"])
 
 # %% ../nbs/09_commands/09_cli.ipynb #9990d3c6
 def _demo(args: argparse.Namespace) -> None:
@@ -130,12 +142,12 @@ def _fit(args: argparse.Namespace) -> None:
         args.aux = args.aux or ["aux"]
     if not (args.aux and (args.labels or args.table.is_dir())):
         args.refuse(f"give --label and --aux, since {args.table} is not a folder")
-    _check_free(args, "model.json", "metrics.json", "report.html")
+    _check_free(args, "model.json", "metrics.json", "report.html", "test_predictions.csv")
     request = _request(args)
     from wmmd._commands.fit import fit_table
 
     _tell(fit_table(request, partial(print, flush=True)), args.out)
-    print(f"Saved the model in {args.out}")
+    print(f"Saved the model in {args.out}, and its test rows' scores in test_predictions.csv")
 
 # %% ../nbs/09_commands/09_cli.ipynb #fd94764e
 def _predict(args: argparse.Namespace) -> None:
@@ -163,12 +175,38 @@ def _audit(args: argparse.Namespace) -> None:
         from wmmd._commands.scores import audit_table
         from wmmd._plumbing.storage import exclusive
 
-        report = audit_table(_request(args), args.score, args.threshold, args.tolerance)
+        report = audit_table(
+            _request(args), args.score, args.threshold, args.tolerance, args.max_error
+        )
         report = replace(report, settings={"seed": str(args.seed), "command": args.command_line})
         with exclusive(out):
             _check_free(args, *results)  # another run may have finished meanwhile
             write_report(report, out)
     _tell(replace(report, choice=report.notes), out)
+
+# %% ../nbs/09_commands/09_cli.ipynb #10088c52
+def _adapt(args: argparse.Namespace) -> None:
+    if args.out.resolve() == args.model.resolve() or (args.out / "metrics.json").exists():
+        raise OSError(f"{args.out} holds the original model, or a report: give another --out")
+    _check_free(args, "model.json")
+    from wmmd._commands.adapt import adapt_table
+
+    model, notes = adapt_table(args.model, _as_given(args), args.column, args.allow_mismatch)
+    model.save(args.out)
+    print(
+        *notes,
+        f"Saved it in {args.out}. To check it, predict and audit other rows of the site.",
+        sep="\n",
+    )
+
+# %% ../nbs/09_commands/09_cli.ipynb #0a078346
+def _export(args: argparse.Namespace) -> None:
+    args.out = args.out or args.model / "model.onnx"
+    _check_free(args)
+    from wmmd._estimators.classifier import load
+
+    load(args.model).export(args.out)
+    print(f"Wrote {args.out}, which agreed with the model on trial rows.")
 
 # %% ../nbs/09_commands/09_cli.ipynb #34a7af4c
 def _scan(args: argparse.Namespace) -> None:
@@ -329,6 +367,7 @@ class _OtherOptions:
     tolerance: float = option(
         "SD", "the shift that is too small to matter (default: 0.2)", 0.2, type=float
     )
+    max_error: float = option("E", "a target for the mean absolute error", type=float)
     candidate: Sequence[str] = option(
         "COL", "a column to suspect; repeat for several (default: all with no role)", ()
     )
@@ -414,14 +453,34 @@ _COMMANDS = {
     ),
     "audit": _Command(
         _audit,
-        "test whether any model's scores depend on a shortcut, given the label",
-        f"table labels! aux! score! image aux_mode bins {_READING} threshold tolerance seed out"
-        " overwrite",
+        "test whether any model's scores depend on a shortcut, or how good they are at one site",
+        f"table labels! aux score! image aux_mode bins {_READING} threshold tolerance sensitivity"
+        " specificity max_error seed out overwrite",
         {
+            "sensitivity": {"help": "a target, such as 0.9"},
+            "specificity": {"help": "a target, such as 0.9"},
             "image": {
                 "help": "paths of DICOM files, whose header fields can then be --aux or --unit"
-            }
+            },
         },
+    ),
+    "adapt": _Command(
+        _adapt,
+        "recalibrate a saved model for one new site, from 20 to 100 labelled rows",
+        "model table labels column unit no_unit missing positive sensitivity specificity class_prior"
+        " allow_mismatch decimal date_order device out! overwrite",
+        {
+            "labels": {"help": "the label's column, if its name is not as in training"},
+            "positive": {"help": "the class that a new target is about"},
+            "sensitivity": {"help": "a target, in place of the model's own"},
+            "specificity": {"help": "a target, in place of the model's own"},
+        },
+    ),
+    "export": _Command(
+        _export,
+        "write a saved model as one ONNX file, which needs only ONNX Runtime",
+        "model out overwrite",
+        {"out": {"metavar": "FILE", "help": "the file to write (default: model.onnx in DIR)"}},
     ),
     "generate": _Command(
         _generate,

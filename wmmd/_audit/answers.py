@@ -18,6 +18,7 @@ import torch
 
 from .classes import ClassAssessment, Estimate, auroc_estimate, mean_estimate
 from .effects import share_removed
+from .overall import describe_targets, site_answers
 from wmmd._audit.verdict import (
     Assessment,
     describe_share,
@@ -202,6 +203,7 @@ class Circumstances:
     is_fit: bool = False
     untested: int = 0  # rows that served only for training
     suspects: Sequence[str] = ()  # columns that give the aux away, and that the model relies on
+    at_new_sites: Sequence[str] = ()  # what leaving out each site showed
     is_held_back: bool = False  # by another method than the default, or a strength below 1
     sample_caution: str | None = None  # if the rows with an aux are no fair sample
 
@@ -300,9 +302,9 @@ def _next_steps(found: Assessment, known: Circumstances, leaders: Sequence[str])
         steps += _after_unclear(found)
     else:
         steps.append("Use it, and audit it again on later rows.")
-    if found.cells["aux"].nunique() > 2:
+    if found.cells["aux"].nunique() > 2 and not known.at_new_sites:
         steps.append(
-            f"None of this vouches for a new {found.roles.aux}. wmmd fit --leave-one-out tries that."
+            f"These results may not hold at a new {found.roles.aux}. wmmd fit --leave-one-out tests that."
         )
     return steps
 
@@ -345,6 +347,8 @@ def answers(
     found: Assessment, known: Circumstances, comparison: Comparison | None = None
 ) -> dict[str, list[str]]:
     """Each question, and the sentences that answer it. The `comparison` is that of the worst part."""
+    if found.is_one_site:
+        return site_answers(found)
     comparison = comparison or Comparison([], [], {})
     question, preface = f"Does it lean on {found.roles.aux}?", []
     if part := worst_part(found):
@@ -360,6 +364,8 @@ def answers(
             *comparison.removal,
         ],
         "What did removing it cost?": [*comparison.cost, *comparison.leads.values()],
+        "Is the target met?": describe_targets(found),
+        f"What to expect at a new {found.roles.aux}?": list(known.at_new_sites),
         "What next?": _next_steps(found, known, list(comparison.leads)),
     }
     return {question: answer for question, answer in every.items() if answer}

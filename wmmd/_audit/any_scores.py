@@ -23,6 +23,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from .classes import ClassAssessment, are_logits
+from .overall import describe_targets, overall_figures, site_answers
 from .parts import Subject, assess_part, assess_subjects
 from .quantity import QuantityAssessment
 from .verdict import SHIFT_TOLERANCE, Assessment
@@ -33,6 +34,7 @@ from .._inputs.labels import Labels
 from .._inputs.roles import read_roles
 from .._inputs.values import Lookup, Question, Reading, canonical, fold, list_names
 from .._search.additive import with_aux_mode
+from .._search.contrasts import Interval
 
 # %% ../../nbs/08_audit/06_any_scores.ipynb #8c661ead
 if TYPE_CHECKING:
@@ -156,6 +158,9 @@ class AuditOptions(NamedTuple):
     tolerance: float
     aux_mode: str
     positive: Any  # as the user gave it
+    sensitivity: float | None = None
+    specificity: float | None = None
+    max_error: float | None = None
 
 
 def _in_natural_order(codes: Tensor, names: list) -> tuple[Tensor, list]:
@@ -260,7 +265,12 @@ def _subjects(
             labels.check_size()
         with reading.gathering():
             subjects.append(_of_classes(scores, names, labels, options))
-            if len(names) == 1 or options.threshold is not None:
+            if (
+                len(names) == 1
+                or options.threshold is not None
+                or options.sensitivity
+                or options.specificity
+            ):
                 need_positive.append(subjects[-1].labels)
     require_positive(need_positive, reading)
     return subjects
@@ -273,20 +283,40 @@ class Audit(Assessment):
     leads with, positive if a class is scored higher in the groups where it is common. `kind` says
     whether a leak is mainly a "shortcut" or "separation", or "undecided". With several labels or
     additive aux columns, `parts` has the audit of each, and the figures are those of the worst.
+    With one group, the verdict is "unclear", and the summary is about `overall`.
     """
 
-    def plot(self) -> "Figure":
-        """Each group's shift, with its interval, in a panel for each class."""
-        from wmmd._audit.page import overview_chart
+    @property
+    def overall(self) -> pd.DataFrame:
+        """Performance and calibration over all rows, with 95% intervals that count units."""
+        if self.parts:
+            return pd.concat(
+                {name: as_audit(part).overall for name, part in self.parts.items()}, names=["part"]
+            )
+        figures = overall_figures(self) if self.rows else {}
+        return pd.DataFrame(figures.values(), pd.Index(figures, name="measure"), Interval._fields)
 
-        return overview_chart(self)
+    def as_json(self) -> dict[str, Any]:
+        overall = self.overall.reset_index().to_dict("records")
+        return super().as_json() | {"overall": overall, "targets": dict(self.targets)}
+
+    def plot(self) -> "Figure":
+        """Each group's shift, with its interval, in a panel for each class. One site gets its calibration."""
+        from wmmd._audit.page import overview_chart, site_chart
+
+        return site_chart(self) if self.is_one_site else overview_chart(self)
 
     def save(self, path: str | PathLike) -> None:
         """Write the full report to `path`, as one HTML file."""
         from wmmd._audit.page import render_page, write_page
 
-        write_page(
-            path, render_page(f"Do the scores depend on {self.roles.aux}?", self, self.notes)
+        write_page(path, render_page(self.question("the scores"), self, self.notes))
+
+    def question(self, scores: str) -> str:
+        return (
+            f"How good are {scores}?"
+            if self.is_one_site
+            else f"Do {scores} depend on {self.roles.aux}?"
         )
 
     def _repr_html_(self) -> str:
@@ -314,10 +344,42 @@ def as_audit(found: Assessment) -> Audit:
     return kind(**values)
 
 # %% ../../nbs/08_audit/06_any_scores.ipynb #1a49e9f1
+def _targets(options: AuditOptions, labels: Labels) -> tuple[tuple[str, float], ...]:
+    targets = []
+    for name in ("sensitivity", "specificity", "max_error"):
+        if (target := getattr(options, name)) is None:
+            continue
+        is_error = name == "max_error"
+        if not (
+            isinstance(target, int | float | np.number) and 0 < target < (np.inf if is_error else 1)
+        ):
+            raise ValueError(
+                f"{name} must be {'above zero' if is_error else 'between 0 and 1'}, not {target!r}"
+            )
+        if is_error != labels.is_quantity or (not is_error and labels.classes != 2):
+            raise ValueError(
+                f"{name} needs a label {'that is a quantity' if is_error else 'of two classes'}"
+            )
+        targets.append(("mean absolute error" if is_error else name, float(target)))
+    return tuple(targets)
+
+
+def _with_overall(found: Assessment) -> Assessment:
+    """The audit, with a summary that speaks of its targets and, for one site, of its performance."""
+    if found.is_one_site:
+        *said, _ = site_answers(found).values()
+        summary = " ".join(sentence for answer in said for sentence in answer)
+    else:
+        summary = " ".join([found.summary, *describe_targets(found)])
+    parts = {name: _with_overall(part) for name, part in found.parts.items()}
+    return replace(found, summary=summary, parts=parts)
+
+
 def _assess_with_notes(options: AuditOptions, part: Subject, looks: int) -> Assessment:
     aux, groups = _in_natural_order(part.labels.aux, part.labels.group_names)
     ordered = part._replace(labels=replace(part.labels, aux=aux, group_names=groups))
-    found = assess_part(ordered, looks, options.seed, options.tolerance)
+    targets = _targets(options, part.labels)
+    found = replace(assess_part(ordered, looks, options.seed, options.tolerance), targets=targets)
     cautions = list(found.cautions)
     if missing := int((aux < 0).sum()):
         cautions.insert(0, f"{missing:,} rows have no {found.roles.aux}, and are in no cell.")
@@ -341,9 +403,9 @@ def audit_named(
     chosen, subjects = reading.finish(), []
     for subject in matched:
         labels = with_aux_mode(subject.labels, options.aux_mode, Labels.check_size)
-        labels.check_comparable()
+        labels.check_size()
         subjects.append(subject._replace(labels=labels))
-    found = assess_subjects(subjects, partial(_assess_with_notes, options))
+    found = _with_overall(assess_subjects(subjects, partial(_assess_with_notes, options)))
     rows = each[0]
     counted = f"{len(rows):,} rows, taken as independent."
     if rows.unit is not None:
@@ -371,7 +433,7 @@ def label_count(y: Any) -> int:
 def audit(
     scores: Any,
     y: Any,
-    aux: Any,
+    aux: Any = None,
     *,
     units: Any = None,
     threshold: float | None = None,
@@ -382,8 +444,13 @@ def audit(
     task: str | None = None,
     aux_mode: str = "auto",
     missing: Any = None,
+    sensitivity: float | None = None,
+    specificity: float | None = None,
+    max_error: float | None = None,
 ) -> Audit:
     """Whether `scores` depend on `aux` among rows with the same `y`, and what that costs.
+
+    With no `aux`, or one group, it gives their performance and calibration on these rows.
 
     Parameters
     ----------
@@ -401,6 +468,8 @@ def audit(
     aux_mode : whether several aux columns are "crossed", or "additive": each audited alone. "auto"
         crosses them unless that makes too many groups.
     missing : the values of `y`, such as 9999, that mean "no label". Rows with none are left out.
+    sensitivity, specificity, max_error : targets, the last for a mean absolute error. The summary
+        says whether each is met, or how many more labelled rows would tell.
     """
     check_indexes(scores=scores, y=y, aux=aux, units=units)
     values, columns = score_table(as_pandas(scores))
@@ -408,5 +477,7 @@ def audit(
         LabelOptions(task, bins, positive, missing), len(columns), label_count(y)
     )
     each, rows, _ = read_roles(values, y, aux, units, given, reading := Reading())
-    options = AuditOptions(threshold, random_state, tolerance, aux_mode, positive)
+    options = AuditOptions(
+        threshold, random_state, tolerance, aux_mode, positive, sensitivity, specificity, max_error
+    )
     return audit_named(values[rows], columns, each, options, reading)

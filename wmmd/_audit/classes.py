@@ -168,7 +168,8 @@ def _calibration(scores: Tensor, labels: Labels) -> pd.DataFrame:
     score, named = (scores[:, positive], positive) if labels.classes == 2 else scores.max(1)
     table = pd.DataFrame({"score": score.numpy(), "observed": (labels.y == named).numpy()})
     by_group = table["score"].groupby(labels.aux.numpy())
-    bands = (by_group.transform("size") // _ROWS_A_BAND).clip(1, _MAX_BANDS)
+    fewest = 3 if labels.groups == 1 else 1  # one site's chart must show more than a point
+    bands = (by_group.transform("size") // _ROWS_A_BAND).clip(fewest, _MAX_BANDS)
     band = np.ceil(by_group.rank(pct=True) * bands)
     means = table.groupby([labels.aux.numpy(), band]).agg(
         score=("score", "mean"), observed=("observed", "mean"), rows=("score", "size")

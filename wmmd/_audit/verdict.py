@@ -378,6 +378,11 @@ class Assessment(Findings, ABC):
     notes: tuple[str, ...] = ()  # how the inputs were read
     cautions: tuple[str, ...] = ()  # notes that must be read with the verdict
     parts: dict[str, Self] = field(default_factory=dict)  # for several labels or aux columns
+    targets: tuple[tuple[str, float], ...] = ()  # measures, and the values that they should reach
+
+    @property
+    def is_one_site(self) -> bool:
+        return len(self.cells["aux"].unique()) == 1
 
     @abstractmethod
     def figures(self) -> dict[str, float]:

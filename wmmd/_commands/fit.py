@@ -18,11 +18,12 @@ from torch import Tensor
 
 from .._audit.any_scores import Audit
 from .._audit.gallery import thumbnail
-from .._audit.report import Report, Tested, at_unseen_sites, write_report
+from .._audit.report import ADAPTED, Report, Tested, at_unseen_sites, write_report
 from .request import Request
 from wmmd._commands.study import (
     Inputs,
     Plan,
+    adapted_in_folds,
     changed,
     check_labels,
     fit_and_test,
@@ -39,7 +40,7 @@ from wmmd._commands.table import (
     read_request,
 )
 from .._estimators.arguments import labelled_notes, operating_point
-from .._estimators.base import replacing_model
+from .._estimators.base import each_label, replacing_model
 from .._estimators.classifier import InvariantClassifier, validate_parameters
 from .._estimators.finetune import JobFolder
 from .._estimators.regressor import InvariantRegressor, regression_method
@@ -120,13 +121,24 @@ def _unseen(model: Any, inputs: Inputs, each: Sequence[Labels]) -> tuple[pd.Data
     """The figures at each unseen site, and notes on any that are missing."""
     models = with_baselines(twin_for(model, each, model.encoder))  # `model` must stay as it is
 
-    def attempt(name: str, training: Tensor, unseen: Tensor) -> list[Tested]:
-        part = np.select([training.numpy(), unseen.numpy()], [TRAIN, TEST], _UNUSED)
-        return fit_and_test(models[name], inputs, each, part)
+    fitted: dict[str, Any] = {}
 
-    table = at_unseen_sites(attempt, list(models), each)
-    failed = table[table["note"] != ""].drop_duplicates(["unseen", "model"]).itertuples()
-    notes = [f"Without {r.unseen}, there is no {r.model} model: {r.note}" for r in failed]
+    def attempt(name: str, training: Tensor, unseen: Tensor) -> list[Tested]:
+        if name == ADAPTED:  # it comes right after the user's model, unless that failed
+            own = fitted.pop(model.method, None)
+            return adapted_in_folds(own, inputs, each, np.flatnonzero(unseen)) if own else []
+        part = np.select([training.numpy(), unseen.numpy()], [TRAIN, TEST], _UNUSED)
+        tested = fit_and_test(models[name], inputs, each, part)
+        fitted[name] = models[name].set_params(allow_mismatch=True)
+        return tested
+
+    table = at_unseen_sites(attempt, [*models, ADAPTED], each)
+    failed = table[(table["note"] != "") & (table["model"] != ADAPTED)].drop_duplicates(
+        ["unseen", "model"]
+    )
+    notes = [
+        f"Without {r.unseen}, there is no {r.model} model: {r.note}" for r in failed.itertuples()
+    ]
     notes += labelled_notes([own.roles.label for own in each], list(map(_one_class_notes, each)))
     if each[0].groups == 2:
         notes.append("Leaving one of two groups out leaves one, so every such model is plain.")
@@ -189,6 +201,17 @@ def _checked(data: LabelledTable, model: Any, plan: Plan) -> list[Labels]:
     return each
 
 # %% ../../nbs/09_commands/04_fit.ipynb #2cc88750
+def _origin(labels: Labels, count: int) -> dict[str, Any]:
+    """What `wmmd adapt` needs to read this label again. One of several may know its classes as 0 and 1."""
+    if count == 1 or labels.classes != 2:
+        return {"column": labels.roles.label}
+    positive = labels.roles.positive
+    return {
+        "column": labels.roles.label,
+        "names": [str(labels.class_names[k]) for k in (1 - positive, positive)],
+    }
+
+
 def _write(request: Request, model: Any, report: Report) -> None:
     with replacing_model(request.out), atomic_folder(request.out) as staging:
         write_report(report, staging)
@@ -198,7 +221,7 @@ def _write(request: Request, model: Any, report: Report) -> None:
 
 # %% ../../nbs/09_commands/04_fit.ipynb #8f78842d
 def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
-    """Train, test, and write the model, `report.html` and `metrics.json` to `request.out`.
+    """Train, test, and write the model, its report, metrics and test predictions to `request.out`.
 
     Before the work starts, `tell` gets the notes on how the table was read.
     """
@@ -228,5 +251,7 @@ def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
         if request.leave_one_out:
             unseen, missing = _unseen(model, inputs, each)
             report = replace(report, notes=report.notes + missing, unseen=unseen)
-        _write(request, model, report)
+        for member, labels in zip(each_label(model), each, strict=True):
+            member._origin = _origin(labels, len(each))
+        _write(request, model, report := report.numbered(numbers.to_numpy()))
     return report

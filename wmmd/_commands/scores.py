@@ -21,8 +21,9 @@ from .table import LabelledTable, label_options, read_request
 from .._estimators.arguments import are_zero_and_one
 from .._estimators.base import each_label, label_names, predict_each
 from .._estimators.classifier import load
-from .._inputs.tables import columns_named
-from .._inputs.values import fold, numbers
+from .._inputs.labels import Labels
+from .._inputs.tables import beside, columns_named
+from .._inputs.values import Lookup, fold, numbers
 
 # %% ../../nbs/09_commands/05_scores.ipynb #50432dcb
 if TYPE_CHECKING:
@@ -67,9 +68,7 @@ def predict_table(
     table, x = model.featuriser_.read_file(path, column, decimal)
     table.attrs["date_order"] = date_order
     added = _added_columns(model, x, allow_mismatch or model.allow_mismatch)
-    ours = set(map(fold, added))
-    table.columns = [f"{name} (input)" if fold(name) in ours else name for name in table]
-    return pd.concat([table, pd.DataFrame(added, table.index)], axis=1)
+    return beside(table, pd.DataFrame(added, table.index))
 
 # %% ../../nbs/09_commands/05_scores.ipynb #d2b6d9da
 def read_scores(data: LabelledTable, names: Sequence[str]) -> tuple[Tensor, list]:
@@ -83,14 +82,20 @@ def read_scores(data: LabelledTable, names: Sequence[str]) -> tuple[Tensor, list
     return score_table(np.zeros((len(data.rows), len(names))))  # for now: a question is open
 
 
-def _predicted_above(table: pd.DataFrame, scores: Tensor) -> float | None:
+def _predicted_above(
+    table: pd.DataFrame, scores: Tensor, name: str, labels: Labels
+) -> float | None:
     """The threshold behind a column `prediction`, such as `wmmd predict` writes, if one fits it."""
     if scores.shape[1] > 1 or list(table).count("prediction") != 1:
         return None
     ranges = (
         pd.Series(scores[:, 0].numpy()).groupby(table["prediction"].to_numpy()).agg(["min", "max"])
     )
-    ends = ranges.sort_values("min").to_numpy().ravel()
+    ends, place = ranges.sort_values("min").to_numpy().ravel(), Lookup(labels.class_names)
+    if len(ends) == 2 and (called := place(ranges.index[0])) >= 0:  # all rows got one class
+        high = place(fold(name).removeprefix("p_"))
+        is_high = called == (labels.roles.positive if high < 0 else high)
+        return float(np.nextafter(ends[0], -np.inf) if is_high else ends[1])
     return float(ends[1:3].mean()) if len(ends) == 4 and ends[1] < ends[2] else None
 
 
@@ -99,6 +104,7 @@ def audit_table(
     scores: Sequence[str],
     threshold: float | None = None,
     tolerance: float = SHIFT_TOLERANCE,
+    max_error: float | None = None,
 ) -> "Report":
     """Audit the columns `scores` of a table."""
     from wmmd._audit.report import Report  # with matplotlib, which prediction does without
@@ -108,8 +114,18 @@ def audit_table(
     values, columns = read_scores(data, scores)
     aux_mode = request.aux_mode or "auto"
     if threshold is None and [own.classes for own in data.each] == [2]:
-        threshold = _predicted_above(data.table, values)
-    options = AuditOptions(threshold, request.seed, tolerance, aux_mode, given.positive)
+        threshold = _predicted_above(data.table, values, columns[0], data.each[0])
+    options = AuditOptions(
+        threshold,
+        request.seed,
+        tolerance,
+        aux_mode,
+        given.positive,
+        request.sensitivity,
+        request.specificity,
+        max_error,
+    )
     found = audit_named(values, columns, data.with_copies(values).each, options, data.reading)
-    title = f"Do the scores in {request.table.name} depend on {data.each[0].roles.aux}?"
-    return Report(title, {"model": found}, list(found.notes))
+    return Report(
+        found.question(f"the scores in {request.table.name}"), {"model": found}, list(found.notes)
+    )

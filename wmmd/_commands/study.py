@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Plan', 'changed', 'with_baselines', 'check_training', 'with_aux_settled', 'check_labels', 'twin_for', 'Inputs',
-           'fit_and_test', 'out_of_fold', 'run_study', 'evaluate']
+           'fit_and_test', 'out_of_fold', 'adapted_in_folds', 'run_study', 'evaluate']
 
 # %% ../../nbs/09_commands/03_study.ipynb #5baf0ac5
 import logging
@@ -21,7 +21,7 @@ from torch import Tensor
 
 from .._audit.any_scores import Audit, as_audit
 from .._audit.parts import Subject, assess_part, assess_subjects, parts_of
-from .._audit.report import MAX_SHUFFLED, Report, Tested, proxy_features, reliance
+from .._audit.report import Report, Tested, proxy_features
 from .table import joint_strata
 from wmmd._estimators.arguments import (
     Arguments,
@@ -47,9 +47,11 @@ from wmmd._estimators.classifier import (
 )
 from .._estimators.regressor import InvariantRegressor, regression_method
 from .._inputs.encoders import EncoderFeaturiser, encoder_featuriser
+from .._inputs.featurisers import MAX_SHUFFLED, reliance
 from .._inputs.frames import as_numpy, as_pandas, row_count, take_rows
 from .._inputs.label_reader import LabelOptions, says_yes, settled_positive
 from .._inputs.labels import AuxColumn, Labels, renumbered
+from .._inputs.tables import beside
 from .._inputs.values import TEST, TRAIN, VALIDATION, Reading, list_names
 from .._plumbing.device import using_device
 from .._search.additive import additive, with_aux_mode
@@ -232,13 +234,17 @@ class Inputs:
         return self.raw if self.raw and getattr(model, "finetune", False) else self.features
 
 
+def _aligned(x: Any, *labels: Any) -> tuple:
+    index = x.index if isinstance(x, pd.DataFrame | pd.Series) else pd.RangeIndex(row_count(x))
+    return x, *(values.set_axis(index) for values in labels)
+
+
 def _fit(model: Any, inputs: Inputs, each: Sequence[Labels], split: np.ndarray) -> Any:
     used = np.r_[np.flatnonzero(split == TRAIN), np.flatnonzero(split == VALIDATION)]
     for labels in each:
         _check_classes(labels[used])
     x = take_rows(as_numpy(inputs.for_model(model)), used)
-    index = x.index if isinstance(x, pd.DataFrame | pd.Series) else pd.RangeIndex(len(used))
-    y, aux = (values.iloc[used].set_axis(index) for values in (_as_y(each), _as_aux(each[0])))
+    x, y, aux = _aligned(x, _as_y(each).iloc[used], _as_aux(each[0]).iloc[used])
     is_held, unit = split[used] == VALIDATION, each[0][used].unit
     return model.fit(
         x, y, aux, is_held if is_held.any() else None, False if unit is None else unit, missing=[]
@@ -266,6 +272,13 @@ def fit_and_test(
     return list(map(_tested, each_label(model), predictions, _for_model(each)))
 
 # %% ../../nbs/09_commands/03_study.ipynb #4f690ed0
+def _pooled(folds: Sequence[Sequence[Tested]]) -> list[Tested]:
+    return [
+        (torch.cat([scores for scores, _ in own]), torch.cat([predicted for _, predicted in own]))
+        for own in zip(*folds, strict=True)
+    ]
+
+
 def out_of_fold(model: Any, inputs: Inputs, each: Sequence[Labels], plan: Plan) -> list[Tested]:
     """The scores and predictions of `plan.test`, for each label."""
     if not plan.is_folded:
@@ -273,10 +286,57 @@ def out_of_fold(model: Any, inputs: Inputs, each: Sequence[Labels], plan: Plan) 
     twin = changed(model)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         folds = [fit_and_test(twin, inputs, each, split) for split in plan.splits]
-    return [
-        (torch.cat([fold[k][0] for fold in folds]), torch.cat([fold[k][1] for fold in folds]))
-        for k in range(len(each))
-    ]
+    return _pooled(folds)
+
+# %% ../../nbs/09_commands/03_study.ipynb #46e5e3dd
+_ADAPTING_FOLDS = 5
+_ADAPTING_UNITS = 100
+
+
+def adapted_in_folds(
+    model: Any, inputs: Inputs, each: Sequence[Labels], rows: np.ndarray
+) -> list[Tested]:
+    """The results for these `rows` of one site, each from a model that was adapted without its unit."""
+    strata, generator = joint_strata(each)[rows], seeded(model.random_state)
+    fold, unit = (
+        stratified_folds(strata.cell, _ADAPTING_FOLDS, generator, strata.unit),
+        strata.unit_or_row,
+    )
+    x, y, folds = as_numpy(inputs.for_model(model)), _as_y(each), []
+    for k in fold.unique():
+        others = unit[fold != k].unique()
+        is_used = torch.isin(
+            unit, others[torch.randperm(len(others), generator=generator)[:_ADAPTING_UNITS]]
+        )
+        used, held = rows[is_used.numpy()], rows[(fold == k).numpy()]
+        units = False if strata.unit is None else unit[is_used]
+        adapted = model.adapt(*_aligned(take_rows(x, used), y.iloc[used]), units, missing=[])
+        predictions = predict_each(adapted, take_rows(x, held), allow_mismatch=None)
+        folds.append(list(map(_tested, each_label(adapted), predictions, _for_model(each))))
+    order = fold.argsort(stable=True).argsort()
+    return [(scores[order], predicted[order]) for scores, predicted in _pooled(folds)]
+
+# %% ../../nbs/09_commands/03_study.ipynb #edec7b60
+def _prediction_table(each: Sequence[Labels], tested: Sequence[Tested], plan: Plan) -> pd.DataFrame:
+    """A line for each row that was tested, in the order of the rows."""
+    first, rows = each[0], plan.test
+    numbers = {
+        "row": rows,
+        "fold": plan.fold,
+        "unit": None if first.unit is None else first.unit[rows],
+    }
+    ours = {name: np.asarray(values) for name, values in numbers.items() if values is not None}
+    aux = _as_aux(first).iloc[rows]
+    given = dict(aux.items()) if first.is_additive else {first.roles.aux: aux}
+    for labels, (scores, predicted) in zip(each, tested, strict=True):
+        suffix = f"_{labels.roles.label}" * (len(each) > 1)
+        given[labels.roles.label] = _as_y([labels]).iloc[rows]
+        ours[f"prediction{suffix}"] = _as_y([replace(labels, y=predicted)]).array
+        for k, name in enumerate([] if labels.is_quantity else labels.class_names):
+            ours[f"p{suffix}_{name}"] = scores[:, k].numpy()
+    theirs = pd.DataFrame({name: values.array for name, values in given.items()})
+    table = beside(theirs, pd.DataFrame(ours))
+    return table.sort_values("row", ignore_index=True)[list(dict.fromkeys(["row", *table]))]
 
 # %% ../../nbs/09_commands/03_study.ipynb #afcb0904
 def _audit(each: Sequence[Labels], tested: Sequence[Tested], plan: Plan, seed: Any) -> Audit:
@@ -407,6 +467,7 @@ def run_study(
         strength=model.strength,
         point=operating_point(model),
         untested=len(plan.final) - len(plan.test),
+        predictions=_prediction_table(each, tested, plan),
         settings={"seed": str(model.random_state), **_threshold(model, each)},
         sample_caution=_sample_caution(audits, aux, is_from_sheet),
     )
@@ -461,7 +522,7 @@ def evaluate(
     folds : how many parts the units are split into.
 
     The result shows its `answers` in a notebook, and `save(path)` writes the whole page. `subject` is
-    the model's audit, and `audits` has the baselines' too.
+    the model's audit, and `audits` has the baselines' too. `predictions` has each row's, by its position.
     """
     if not isinstance(estimator, InvariantClassifier | InvariantRegressor):
         raise ValueError(
@@ -484,4 +545,6 @@ def evaluate(
     report = run_study(model, inputs, each, plan)
     notes = [f"{len(plan.final):,} rows.", *chosen, *checked, *report.notes]
     command = f"wmmd.evaluate({' '.join(repr(estimator).split())}, X, y, aux, folds={folds})"
-    return replace(report, notes=notes, settings=report.settings | {"command": command})
+    return replace(report, notes=notes, settings=report.settings | {"command": command}).numbered(
+        given.rows
+    )

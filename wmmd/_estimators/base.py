@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -32,6 +33,7 @@ from wmmd._estimators.arguments import (
     check_validation_rows,
     for_each_label,
     labelled_notes,
+    read_arguments,
 )
 from wmmd._estimators.migrations import (
     MODEL_FORMAT,
@@ -39,6 +41,13 @@ from wmmd._estimators.migrations import (
     OLD_FEATURISERS,
     upgrade_model,
     upgrade_pickle,
+)
+from wmmd._estimators.sites import (
+    Sites,
+    batch_sample,
+    summarise_sites,
+    training_sample,
+    warn_of_new_site,
 )
 from .._inputs.columns import Mismatch
 from .._inputs.dicom import read_window
@@ -58,7 +67,10 @@ from wmmd._inputs.frames import (
     row_count,
     take_rows,
 )
+from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels
+from .._inputs.tables import column_finder
+from .._inputs.values import Reading
 from .._plumbing.device import using_device
 from wmmd._plumbing.storage import (
     DamagedFile,
@@ -196,6 +208,16 @@ def label_names(model: Any) -> list:
     return list(getattr(model, "label_names_", []))
 
 
+def _in_order_of(names: list, given: Arguments) -> list[Labels]:
+    """The given labels, in the order of a model's `names`."""
+    if len(given.each) != max(1, len(names)):
+        raise ValueError(f"y has {len(given.each)} labels, and the model has {max(1, len(names))}")
+    if given.names == list(range(len(names))):  # one label, or columns without names
+        return given.each
+    find = column_finder(given.names)
+    return [given.each[given.names.index(find(name))] for name in names]
+
+
 def _joined(tables: Sequence[pd.DataFrame | None], names: Sequence) -> pd.DataFrame | None:
     if any(table is None for table in tables):
         return None
@@ -203,13 +225,14 @@ def _joined(tables: Sequence[pd.DataFrame | None], names: Sequence) -> pd.DataFr
     return joined.reset_index("label").reset_index(drop=True)
 
 # %% ../../nbs/07_estimators/05_base.ipynb #b3e701af
-_OF_INPUTS = "featuriser_", "n_features_in_", "feature_names_in_"
+_OF_INPUTS = "featuriser_", "n_features_in_", "feature_names_in_", "_sites"
 _LEARNED = (
     *_OF_INPUTS,
     *("classes_", "class_prior_", "threshold_", "estimators_", "label_names_"),
     *("candidates_", "tradeoff_", "invariant_", "notes_"),
-    *("_ensemble", "_readout", "_calibration", "_scale"),
+    *("_ensemble", "_readout", "_calibration", "_scale", "_origin"),
 )
+_ADAPTED = "The model was adapted to one site, from {:,} labelled {}. Use it at that site alone."
 _STILL_LEAKS = (
     "The chosen model failed its invariance test: on held-out rows its scores still depend"
     " on aux. Use wmmd.audit on new rows to see where, and by how much."
@@ -235,6 +258,11 @@ class InvariantEstimator(BaseEstimator):
 
     __metadata_request__fit = {"aux": True}  # an estimator that needs aux always asks for it
     task: ClassVar[str]
+    featuriser_: Featuriser
+    _sites: Sites | None = None
+    _origin: dict[str, Any] | None = (
+        None  # the label's "column", and any other "names" of its classes
+    )
 
     def _problem(self, given: Arguments) -> Problem:
         """What the search is to solve for one label. It refuses all that it can."""
@@ -242,6 +270,10 @@ class InvariantEstimator(BaseEstimator):
 
     def _learn(self, problem: Problem, given: Arguments, inputs: list, features: Any) -> None:
         """Search for one label's model, and keep it."""
+        raise NotImplementedError
+
+    def _adapt_label(self, scores: Tensor, labels: Labels) -> list[str]:
+        """Change what follows the ensemble to suit these rows, and return any notes."""
         raise NotImplementedError
 
     def _prediction(self, scores: Tensor) -> Prediction:
@@ -260,20 +292,36 @@ class InvariantEstimator(BaseEstimator):
         notes += [_FELL_BACK.format(type(self.estimator).__name__)] if stand_in else []
 
         # 2. The features, once, and a search for each label.
-        features = self._features(inputs)
+        features, frozen = self._features(inputs), self.featuriser_
         members = self._members(names) or [self]
 
         def learn(k: int) -> None:
             own = features if len(each[k].rows) == rows else take_rows(features, each[k].rows)
             members[k]._learn(problems[k], each[k], inputs, own)
             members[k].notes_ += notes + problems[k].notes
+            members[k]._origin = {"column": given.each[k].roles.label}
             if members[k].invariant_ is False:
                 warnings.warn(_STILL_LEAKS, stacklevel=5)
 
         for_each_label(names, learn)
         if names:
             self._join(names, members)
+
+        # 3. What new rows will be held against.
+        sample = training_sample(given.each[0])
+        if self.featuriser_ is frozen:
+            features = take_rows(features, sample)
+        else:
+            features = self._features([take_rows(concatenate_rows(inputs), sample)])
+        site = given.each[0].aux.numpy() + 1
+        self.featuriser_ = self.featuriser_.with_sites(inputs, site, self._logits)
+        self._know_sites(features, [labels[sample] for labels in given.each])
         return self
+
+    def _know_sites(self, features: Any, each: Sequence[Labels]) -> None:
+        sites = summarise_sites(self.featuriser_.watched(features), each)
+        for own in (self, *each_label(self)):
+            own.featuriser_, own._sites = self.featuriser_, sites
 
     def _read_inputs(self, featuriser: Featuriser, given: GivenInputs) -> list:
         """Each part's validated inputs, to which the featuriser is then fitted."""
@@ -330,9 +378,16 @@ class InvariantEstimator(BaseEstimator):
     def _scores(self, inputs: Any, allow_mismatch: bool | None = None) -> list[Tensor]:
         """For each label, the calibrated scores of these validated inputs."""
         if allow_mismatch is None:
-            features = self.featuriser_.transform(inputs, self.verbose)
-        else:
-            features = self.featuriser_.checked(inputs, self._logits, allow_mismatch, self.verbose)
+            return self._scores_of(self.featuriser_.transform(inputs, self.verbose))
+        features = self.featuriser_.checked(inputs, self._logits, allow_mismatch, self.verbose)
+        scores = self._scores_of(features)
+        if self._sites:
+            batch = take_rows(features, batch_sample(len(scores[0])))
+            if self._sites.is_new(self.featuriser_.watched(batch)):
+                warn_of_new_site()
+        return scores
+
+    def _scores_of(self, features: Any) -> list[Tensor]:
         return [own._readout(own._ensemble(features)) for own in each_label(self)]
 
     def _logits(self, inputs: Any) -> Tensor:
@@ -342,6 +397,53 @@ class InvariantEstimator(BaseEstimator):
         """Each row's label. Several labels have a column each."""
         values = [own.values for own in predict_each(self, X, self.allow_mismatch)]
         return pd.DataFrame(dict(enumerate(values))).to_numpy() if len(values) > 1 else values[0]
+
+    def adapt(self, X: Any, y: Any = None, units: Any = None, *, missing: Any = None) -> Self:
+        """A copy of the model for one new site, from 20 to 100 labelled rows taken there at random.
+
+        The copy is recalibrated, and any `sensitivity` or `specificity` is set again from these
+        rows. Use it at that site alone. The arguments are as for `fit`.
+        """
+        check_is_fitted(self)
+        options, reading = LabelOptions(self.task, missing=missing), Reading()
+        given = read_arguments(X, y, None, None, units, options, reading)
+        reading.finish()
+        names, each = label_names(self), _in_order_of(label_names(self), given)
+        with using_device(self.device):
+            inputs = self._validate(self.featuriser_, given.X.parts[0])
+            features = self.featuriser_.checked(
+                inputs, self._logits, self.allow_mismatch, self.verbose
+            )
+            scores = self._scores_of(features)
+        if len(scores[0]) != len(each[0]):
+            raise ValueError(f"there are {len(scores[0])} rows and {len(each[0])} labels")
+        adapted = self._copy()
+
+        def adapt_label(k: int) -> None:
+            member, known = each_label(adapted)[k], each[k].has_label
+            rows = each[k][known]
+            notes = member._adapt_label(scores[k][known], rows)
+            member.notes_ = [
+                *member.notes_,
+                _ADAPTED.format(rows.unit_count, rows.roles.units),
+                *notes,
+            ]
+
+        for_each_label(names, adapt_label)
+        if names:
+            adapted._join(names, each_label(adapted))
+        sample = training_sample(each[0])
+        adapted._know_sites(take_rows(features, sample), [labels[sample] for labels in each])
+        return adapted
+
+    def _copy(self) -> Self:
+        """A model that shares what this one has learnt, none of which is ever changed in place."""
+        twin = type(self)(**self.get_params(deep=False))
+        members = self._members(label_names(self))
+        for new, old in zip([twin, *members], [self, *each_label(self)], strict=False):
+            new.__dict__.update({name: vars(old)[name] for name in _LEARNED & vars(old).keys()})
+        twin.__dict__.update({"estimators_": members} if members else {})
+        return twin
 
     def save(self, path: str | PathLike) -> None:
         """Write the model to the folder `path`, for `wmmd.load`."""
@@ -355,6 +457,18 @@ class InvariantEstimator(BaseEstimator):
         for own in about.get("estimators", [about]):
             own.update({name: _as_json(own[name]) for name in ("candidates", "tradeoff")})
         write_model(Path(path), {"parameters": self._saved_parameters()} | about, tensors)
+
+    def export(self, path: str | PathLike) -> None:
+        """Write one ONNX file, which needs only ONNX Runtime. It is checked against the model first."""
+        check_is_fitted(self)
+        if lacking := [
+            name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)
+        ]:
+            raise ImportError(f"export needs wmmd's `onnx` extra: {lacking[0]} is not installed")
+        from wmmd._estimators.export import write_onnx
+
+        on_cpu = self._copy().set_params(device="cpu", verbose=False)  # a GPU may round more
+        write_onnx(self, each_label(self), lambda X: predict_each(on_cpu, X, None), Path(path))
 
     def _saved_parameters(self) -> dict[str, Any]:
         """Those that JSON can hold."""
@@ -370,6 +484,10 @@ class InvariantEstimator(BaseEstimator):
     def _state(self) -> State:
         """All that was learnt, as plain values and tensors on the CPU."""
         features, weights = self.featuriser_.state()
+        if self._sites:
+            weights = weights | {
+                f"sites/{k}": torch.tensor(v) for k, v in self._sites._asdict().items()
+            }
         about = {
             "task": self.task,
             "features": getattr(self, "n_features_in_", None),
@@ -387,6 +505,7 @@ class InvariantEstimator(BaseEstimator):
         about = {
             "invariant": self.invariant_,
             "notes": self.notes_,
+            "origin": self._origin,
             "candidates": self.candidates_.to_dict("records"),
             "tradeoff": None if self.tradeoff_ is None else self.tradeoff_.to_dict("records"),
         }
@@ -400,6 +519,8 @@ class InvariantEstimator(BaseEstimator):
         if about["feature_names"]:
             self.feature_names_in_ = np.array(about["feature_names"], object)
         self.featuriser_ = restore_featuriser(state, module, OLD_FEATURISERS)
+        if "sites/means" in tensors:
+            self._sites = Sites(*(tensors[f"sites/{name}"].numpy() for name in Sites._fields))
         if "labels" not in about:
             return self._restore_label(about, tensors)
         members = self._members(about["labels"])
@@ -411,6 +532,7 @@ class InvariantEstimator(BaseEstimator):
     def _restore_label(self, about: dict[str, Any], tensors: dict[str, Any]) -> None:
         self.invariant_ = about["invariant"]
         self.notes_ = about["notes"]
+        self._origin = about.get("origin")
         self.candidates_ = pd.DataFrame(about["candidates"])
         self.tradeoff_ = pd.DataFrame(about["tradeoff"]) if about["tradeoff"] else None
         self._ensemble = restore_ensemble(tensors)

@@ -19,7 +19,15 @@ import torch
 from sklearn.base import ClassifierMixin
 from torch import Tensor, nn
 
+from wmmd._estimators.adaptation import (
+    adapted_calibration,
+    adapted_offsets,
+    check_enough,
+    in_classes,
+    unit_weights,
+)
 from wmmd._estimators.arguments import (
+    NO_AUX,
     Arguments,
     Problem,
     are_zero_and_one,
@@ -54,7 +62,13 @@ from .regressor import InvariantRegressor
 from .._inputs.encoders import EncoderFeaturiser
 from .._inputs.featurisers import State
 from .._inputs.frames import as_numpy, check_indexes, concatenate_rows
-from .._inputs.label_reader import LabelOptions, as_columns, positive_for_each, require_positive
+from wmmd._inputs.label_reader import (
+    LabelOptions,
+    as_columns,
+    positive_for_each,
+    require_positive,
+    with_positive,
+)
 from .._inputs.labels import Labels
 from .._inputs.values import Reading
 from .._plumbing.device import using_device
@@ -63,6 +77,7 @@ from .._search.any_estimator import EstimatorLearner
 from wmmd._search.correction import (
     Calibration,
     OperatingPoint,
+    Readout,
     fit_calibration,
     point_threshold,
 )
@@ -120,6 +135,14 @@ def validate_parameters(model: Any) -> Method:
     return method
 
 # %% ../../nbs/07_estimators/01_classifier.ipynb #15801b50
+def _check_point(point: OperatingPoint, each: Sequence[Labels], reading: Reading) -> None:
+    if (classes := max(data.classes for data in each)) > 2 and not reading.questions:
+        raise ValueError(
+            f"{point.measure} needs two classes, and y has {classes}: set one against the rest"
+        )
+    require_positive(each, reading)
+
+
 def read_classes(
     model: Any,
     X: Any,
@@ -141,26 +164,20 @@ def read_classes(
     if given.names and not isinstance(model.class_prior, str | None):
         raise ValueError("with several labels, class_prior may only be 'train' or 'uniform'")
     if point := operating_point(model):
-        if (classes := max(data.classes for data in given.each)) > 2 and not reading.questions:
-            raise ValueError(
-                f"{point.measure} needs two classes, and y has {classes}: set one against the rest"
-            )
-        require_positive(given.each, reading)
+        _check_point(point, given.each, reading)
     return given, reading.finish()
 
 
 def _to_point(
-    result: SearchResult, point: OperatingPoint, data: Labels
+    logits: Tensor, rows: Labels, weights: Tensor, point: OperatingPoint, which: str
 ) -> tuple[Tensor, list[str]]:
-    """What to add to the logits to meet the target, and notes on that."""
-    positive, classes = data.roles.positive, data.class_names
-    scores, held, weights = result.held_out
-    logits = result.readout(scores)
+    """What to add to the logits of these rows to meet the target, and notes on that."""
+    positive, classes = rows.roles.positive, rows.class_names
     log_odds = logits[:, positive] - logits[:, 1 - positive]
-    threshold, caution = point_threshold(log_odds, held.y == positive, weights, point)
+    threshold, caution = point_threshold(log_odds, rows.y == positive, weights, point)
     shift = -threshold * torch.eye(2, dtype=torch.float64)[positive]
     notes = [
-        f"The threshold is set for a {point.measure} of {point.target:g} on held-out rows, with"
+        f"The threshold is set for a {point.measure} of {point.target:g} on {which} rows, with"
         f" {classes[positive]!r} as the positive class."
     ]
     if caution:
@@ -340,7 +357,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         prior, (scores, held, weights) = class_shares(self.class_prior, data), result.held_out
         self._calibration = fit_calibration(result.readout(scores), held, weights, prior)
         if point := operating_point(self):
-            shift, notes = _to_point(result, point, data)
+            shift, notes = _to_point(result.readout(scores), held, weights, point, "held-out")
             result = result.shifted(shift, notes)
             self._calibration = self._calibration._replace(shift=-shift)
         self._keep(result)
@@ -420,6 +437,27 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
             return x, *propose_learners(x, method, self.featuriser_.kind, self.n_features_in_)
         x = as_numpy(x)
         return x, [EstimatorLearner(self.estimator, x, y, classes, method.balancings())], []
+
+    def _adapt_label(self, scores: Tensor, labels: Labels) -> list[str]:
+        labels = with_positive(in_classes(labels, self.classes_.tolist()), self.positive)
+        if point := operating_point(self):
+            _check_point(point, [labels], reading := Reading())
+            reading.finish()
+        check_enough(labels, point)
+        is_as_they_come = isinstance(self.class_prior, str | None) and self.class_prior != "uniform"
+        shares = None if is_as_they_come else class_shares(self.class_prior, labels)
+        calibration = adapted_calibration(self._calibration, scores, labels, shares)
+        if point:
+            shift, notes = _to_point(scores, labels, unit_weights(labels), point, "the site's")
+        else:
+            is_balanced = method_named(self.method).weighted and NO_AUX not in self.notes_
+            shift, notes = adapted_offsets(scores, labels, is_balanced), []
+        self.class_prior_ = (calibration(scores).mean(0) if shares is None else shares).numpy()
+        self._readout = Readout(self._readout.mix, self._readout.bias + shift)
+        self._calibration = calibration._replace(shift=calibration.shift - shift)
+        if labels.classes == 2:
+            self.threshold_ = decision_threshold(self, labels.roles.positive)
+        return notes
 
     def _members(self, names: list) -> list[Self]:
         positives = positive_for_each(names, self.positive) if names else []

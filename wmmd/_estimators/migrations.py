@@ -251,7 +251,7 @@ def _labels_apart(about: dict[str, Any], tensors: dict[str, Any]) -> State:
 
 # %% ../../nbs/07_estimators/07_migrations.ipynb #e23402a8
 MODEL_FORMAT = "wmmd-model"
-MODEL_VERSION = 9
+MODEL_VERSION = 10
 
 
 def _with_recipe(source: dict[str, Any]) -> dict[str, Any]:
@@ -424,7 +424,7 @@ class _Audit:
             "sides": rows and rows.values[-1],
         }
         kind = QuantityAudit if "mean_absolute_error" in state else ClassAudit
-        values = details | state | moved
+        values = details | state | moved | {"targets": ()}
         vars(self).update({own.name: values[own.name] for own in fields(kind)})
         if rows is None:
             vars(self)["performance"] = None

@@ -13,6 +13,7 @@ from typing import Any, Self
 from sklearn.base import RegressorMixin
 from torch import Tensor
 
+from .adaptation import adapted_line, check_enough, unit_weights
 from .arguments import NO_AUX, Arguments, Problem, quantity_problem, read_arguments
 from .base import InvariantEstimator, Prediction, check_shared_parameters
 from .._inputs.featurisers import State
@@ -196,6 +197,12 @@ class InvariantRegressor(RegressorMixin, InvariantEstimator):
         self.notes_ += notes
         table = self.candidates_.drop(columns=_OF_NETWORKS)
         self.candidates_ = table.rename(columns={"auroc": "concordance"})
+
+    def _adapt_label(self, scores: Tensor, labels: Labels) -> list[str]:
+        check_enough(labels)
+        y, weights = self._scale(labels.y), unit_weights(labels)
+        self._readout = adapted_line(self._readout, scores[:, 0], y, weights)
+        return []
 
     def _prediction(self, scores: Tensor) -> Prediction:
         return Prediction(self._scale.inverse(scores[:, 0]).numpy())

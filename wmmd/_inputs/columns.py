@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_ONE_HOT', 'MAX_REMEMBERED', 'MIN_ROWS', 'MIN_IDS', 'FALSE_ALARMS', 'Entries', 'ParsedTable', 'usual_range',
            'Column', 'with_cap', 'column_features', 'label_copies', 'has_few_rows_each', 'is_identifier',
-           'reading_notes', 'column_cautions', 'exceeds_training', 'Mismatch', 'describe_rows', 'is_in_range',
-           'column_mismatches', 'bulleted', 'report_mismatches', 'likely_mark']
+           'reading_notes', 'column_cautions', 'exceeds_training', 'Mismatch', 'describe_rows', 'with_peaks',
+           'is_in_range', 'column_mismatches', 'bulleted', 'report_mismatches', 'likely_mark']
 
 # %% ../../nbs/06_inputs/11_columns.ipynb #78d30a56
 import calendar
@@ -15,7 +15,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -255,6 +255,8 @@ class Column:
     tail: float = _USUAL_TAIL
     rows: int = 1000  # of which these are shares
     dates: str | None = None  # as in `Entries`
+    peaks: dict[str, list] = field(default_factory=dict)  # a site's share of odd rows, and its rows
+    small: float | None = None  # the size of the values at a site where most are very small
 
     @classmethod
     def of(cls, name: str, cells: Entries) -> "Column":
@@ -460,17 +462,24 @@ class _Check:
     level: float
     by_chance: list[str]  # oddities that are too few to matter
 
-    def exceeds(self, odd: np.ndarray, usual: float) -> bool:
-        return exceeds_training(odd, usual, self.column.rows, self.level)
+    def exceeds(self, odd: np.ndarray, usual: float, kind: str = "") -> bool:
+        share, rows = self.column.peaks.get(kind, (usual, self.column.rows))
+        return exceeds_training(odd, share, rows, self.level)
 
     def __call__(
-        self, odd: np.ndarray, usual: float, what: str, example: Any = None, is_sure: bool = False
+        self,
+        odd: np.ndarray,
+        usual: float,
+        what: str,
+        example: Any = None,
+        is_sure: bool = False,
+        kind: str = "",
     ) -> list[Mismatch]:
         """The mismatch, if the `odd` rows are too many for chance, or if it `is_sure` anyway."""
         if not odd.any():
             return []
         message = describe_rows(odd, what, self.index, example)
-        if is_sure or self.exceeds(odd, usual):
+        if is_sure or self.exceeds(odd, usual, kind):
             return [Mismatch(message, max(0, odd.mean() - usual))]
         if not usual:
             self.by_chance.append(f"column {self.column.name!r}: {message}")
@@ -478,7 +487,7 @@ class _Check:
 
     def missing(self, missing: np.ndarray, usual: float) -> list[Mismatch]:
         before = f"{usual:.0%}" if usual >= 0.01 else "hardly any" if usual else "none"
-        return self(missing, usual, f"are empty, where training had {before}")
+        return self(missing, usual, f"are empty, where training had {before}", kind="missing")
 
 # %% ../../nbs/06_inputs/11_columns.ipynb #c63ad7de
 _MAJORITY = 0.5
@@ -496,17 +505,23 @@ def _is_recoded(unknown: Sequence, share: float, rows: int) -> bool:
 _EXAMPLES = 5  # of the known categories, in a message
 
 
+def _missing_and_new(column: Column, cells: Entries) -> tuple[np.ndarray, np.ndarray]:
+    known = [*(column.categories or []), *column.rare]
+    spelt = {fold(name) for name in known if name}  # "none" can be a category
+    is_gap = [loose_form(name) == "" and fold(name) not in spelt for name in cells.names or []]
+    missing = np.array(is_gap)[cells.values]
+    return missing, (column.codes(cells) < 0) & ~missing
+
+
 def _in_categories(check: _Check, cells: Entries) -> list[Mismatch]:
     column = check.column
     names = np.array(cells.names, object)
     known = column.categories or []
-    spelt = {fold(name) for name in [*known, *column.rare] if name}  # "none" can be a category
-    missing = np.array([loose_form(n) == "" and fold(n) not in spelt for n in names])[cells.values]
-    is_new = (column.codes(cells) < 0) & ~missing
+    missing, is_new = _missing_and_new(column, cells)
     usual_new = column.new or 0
     examples = ", ".join(map(repr, known[:_EXAMPLES])) + ", …" * (len(known) > _EXAMPLES)
     what = f"have a category that training did not (it had {examples})"
-    found = check(is_new, usual_new, what, names[cells.values[is_new.argmax()]])
+    found = check(is_new, usual_new, what, names[cells.values[is_new.argmax()]], kind="new")
     if found:
         unknown = list(names[np.unique(cells.values[is_new])])
         is_fatal = _is_recoded(unknown, is_new[~missing].mean() - usual_new, (~missing).sum())
@@ -525,6 +540,10 @@ def _is_beyond_tail(check: _Check, values: np.ndarray, low: float, high: float) 
     return bool(above or (not column.far_below and np.nanmin(values) < column.median - reach))
 
 
+def _is_far(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    return (values < 2 * low - high) | (values > 2 * high - low)
+
+
 def _out_of_range(check: _Check, values: np.ndarray) -> list[Mismatch]:
     column = check.column
     low, high = column.low, column.high
@@ -532,16 +551,19 @@ def _out_of_range(check: _Check, values: np.ndarray) -> list[Mismatch]:
     if low is None or high is None or not present:
         return []
     is_code = column.kind == "code"
-    far = (values < 2 * low - high) | (values > 2 * high - low)
+    far = _is_far(values, low, high)
     outside = (values < low) | (values > high)
     usual = column.far_below + column.far_above
     span = f"the training range, {low:g} to {high:g}"
     is_shrunk = _SHRUNK * np.nanmax(abs(values)) < abs(column.median)
-    if is_shrunk and 0.5**present < check.level and not is_code:
+    is_known = column.small is not None and np.nanmedian(abs(values)) <= column.small
+    if is_shrunk and 0.5**present < check.level and not (is_code or is_known):
         message = f"all values are under a tenth of the training median, {column.median:g}"
         return [Mismatch(message, max(0, outside.mean() - usual))]
     is_sure = bool(far.any()) and _is_beyond_tail(check, values, low, high)
-    found = check(far, usual, f"are far outside {span}", float(values[far.argmax()]), is_sure)
+    found = check(
+        far, usual, f"are far outside {span}", float(values[far.argmax()]), is_sure, "far"
+    )
     if found and is_code:
         is_fatal = _is_recoded(list(np.unique(values[far])), far.sum() / present - usual, present)
         return [found[0]._replace(is_fatal=is_fatal)]
@@ -566,6 +588,34 @@ def _in_numbers(check: _Check, cells: Entries) -> list[Mismatch]:
         excess = max(0, is_word.mean() - usual)
         found.append(Mismatch(message, excess, is_fatal=excess > _MAJORITY * (1 - usual)))
     return found + (check.missing(missing, usual) if len(words) < missing.sum() else [])
+
+# %% ../../nbs/06_inputs/11_columns.ipynb #81885e89
+def with_peaks(column: Column, cells: Entries, site: np.ndarray) -> Column:
+    """The column, with what is odd overall and usual at one `site` of these training rows."""
+    rows, small, peaks = np.bincount(site), None, {}
+
+    def shares(odd: np.ndarray) -> np.ndarray:
+        return np.bincount(site, odd) / rows.clip(1) * (rows >= MIN_ROWS)
+
+    if column.categories is not None:
+        kinds = dict(zip(("missing", "new"), _missing_and_new(column, cells), strict=True))
+    else:
+        kinds = {"missing": np.isnan(cells.values)}
+        if column.low is not None and column.high is not None:
+            kinds["far"] = _is_far(cells.values, column.low, column.high)
+        sizes = abs(cells.values)
+        shrunk = np.flatnonzero(shares(_SHRUNK * sizes < abs(column.median)) > _MAJORITY)
+        small = max((float(np.nanquantile(sizes[site == k], 0.75)) for k in shrunk), default=None)
+    for kind, odd in kinds.items():
+        if not odd.any():
+            continue
+        share, usual = shares(odd), odd.mean()
+        is_clear = hypergeom.sf(
+            np.rint(share * rows) - 1, len(odd), odd.sum(), rows
+        ) < FALSE_ALARMS / len(rows)
+        if share[k := (share * is_clear).argmax()] * is_clear[k] > usual:
+            peaks[kind] = [float(share[k]), int(rows[k])]
+    return replace(column, peaks=peaks, small=small)
 
 # %% ../../nbs/06_inputs/11_columns.ipynb #6e0f0ebc
 def is_in_range(column: Column, least: float, most: float) -> bool:

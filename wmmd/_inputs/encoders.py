@@ -266,6 +266,11 @@ class ImageFeaturiser(EncoderFeaturiser):
         return backbone
 
     @property
+    def backbones(self) -> list[Backbone]:
+        """That of each copy of the network."""
+        return [own.backbone for own in (self, *self._copies)]
+
+    @property
     def network(self) -> nn.Module:
         return self.backbone.encoder
 
@@ -320,7 +325,7 @@ class ImageFeaturiser(EncoderFeaturiser):
     def checked(self, inputs: Any, score: Any, allowed: bool, progress: bool) -> Tensor:
         if not isinstance(inputs, list):
             return super().transform(inputs)
-        backbones = [own.backbone for own in (self, *self._copies)]
+        backbones = self.backbones
         for backbone in backbones:
             backbone.encoder.to(best_device())  # which may have changed since it was loaded
         _log.info("Up to %d images to run through %s", len(inputs), backbones[0].name)

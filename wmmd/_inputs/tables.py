@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ROWS', 'MAX_BYTES', 'decode_text', 'read_text', 'read_delimited', 'row_counts', 'vector_columns', 'read_parquet',
            'read_json_lines', 'read_workbook', 'without_duplicates', 'read_table', 'column_places', 'column_finder',
-           'columns_named', 'find_column', 'write_table', 'folder_table', 'read_table_or_folder', 'paths']
+           'columns_named', 'find_column', 'beside', 'write_table', 'folder_table', 'read_table_or_folder', 'paths']
 
 # %% ../../nbs/06_inputs/03_tables.ipynb #78d30a56
 import csv
@@ -459,6 +459,13 @@ def _defused(entries: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(is_number, entries, defused)
 
 # %% ../../nbs/06_inputs/03_tables.ipynb #ab0f65cf
+def beside(theirs: pd.DataFrame, ours: pd.DataFrame) -> pd.DataFrame:
+    """A user's columns and then ours. One of theirs that has one of our names is renamed."""
+    taken = set(map(fold, ours))
+    names = [f"{name} (input)" if fold(name) in taken else name for name in theirs]
+    return pd.concat([theirs.set_axis(names, axis=1), ours], axis=1)
+
+
 def write_table(table: pd.DataFrame, path: Path) -> None:
     """Save as UTF-8 CSV in which text stays text."""
     is_text = [isinstance(kind, pd.StringDtype) for kind in table.dtypes]

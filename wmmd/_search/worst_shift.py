@@ -27,6 +27,8 @@ _MIN_SIDE = 0.1  # of all rows: a smaller side would again let a few patients de
 
 def usual_sides(labels: Labels) -> Tensor:
     """Whether each group is on each class's usual side, shaped (classes, groups)."""
+    if labels.groups == 1:
+        return torch.ones(labels.classes, 1, dtype=torch.bool)
     if labels.groups == 2:
         return torch.eye(2, dtype=torch.bool)[usual_groups(labels)]
     counts = labels.counts

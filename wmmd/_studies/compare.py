@@ -36,6 +36,7 @@ from wmmd._plumbing.storage import (
 )
 from .._search.contrasts import FoldShares
 from .finetuning import TUNED_FILES, tuned_entries, tuned_source
+from .new_sites import SITE_FILES, site_records, site_source
 from .rivals import GENERAL_RIVALS, SITE_RIVALS, TABLE_RIVALS, ablations
 from wmmd._studies.tasks import (
     BUDGET_TASKS,
@@ -174,6 +175,15 @@ class _RegressionTrial(Trial):
         return regression_records(self.task, self.data, self.seed, _installed(REGRESSORS))
 
 
+class _SiteTrial(Trial):
+    @property
+    def key(self) -> str:
+        return identity("new sites", 1, self.task, self.seed, _digests(self.data))
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        return iter(site_records(self.task, self.data, self.seed))
+
+
 class _TunedTrial(Trial):
     @property
     def key(self) -> str:
@@ -202,7 +212,11 @@ def _tasks_to_run(data: Path | None, tasks: Sequence[str] | None) -> Sequence[st
     if data and not any(files[task] for task in found):
         raise ValueError(f"{data} has none of {', '.join(filter(None, files.values()))}")
     offered = found + [task for task, base in BUDGET_TASKS.items() if base in found]
-    offered += [task for task, needs in TUNED_FILES.items() if data and (data / needs).exists()]
+    offered += [
+        task
+        for task, needs in (TUNED_FILES | SITE_FILES).items()
+        if data and (data / needs).exists()
+    ]
     if lacking := [task for task in tasks or () if task not in offered]:
         raise ValueError(
             f"there is no task {lacking[0]!r} for this --data, only {', '.join(offered)}"
@@ -226,6 +240,8 @@ def _by_trial(results: Sequence[Result]) -> pd.DataFrame:
 def _trial(task: str, data: Path, progress: bool) -> Trial:
     if task in REGRESSION_FILES:
         return _RegressionTrial(task, 0, pd.read_csv(data / REGRESSION_FILES[task]))
+    if task in SITE_FILES:
+        return _SiteTrial(task, 0, site_source(task, data))
     if task in TUNED_FILES:
         return _TunedTrial(task, 0, tuned_source(task, data))
     if task in BUDGET_TASKS:
@@ -247,7 +263,7 @@ def compare(
     rivals = {
         name
         for t in tasks
-        if t not in BUDGET_TASKS | TUNED_FILES
+        if t not in BUDGET_TASKS | TUNED_FILES | SITE_FILES
         for name in (REGRESSORS if t in REGRESSION_FILES else _CLASSIFIERS)
     }
     if missing := sorted(rivals - {*_installed(rivals)}):
@@ -264,7 +280,7 @@ def compare(
     with atomic(folder / "comparison.csv") as draft:
         table.to_csv(draft, index=False, float_format="%.5g")
     about = {"seeds": seeds, "tasks": [trial.task for trial in trials]}
-    write_json(folder / "comparison.json", "wmmd-comparison", 3, about)
+    write_json(folder / "comparison.json", "wmmd-comparison", 4, about)
     return table
 
 # %% ../../nbs/11_studies/03_compare.ipynb #ed7a72dd
@@ -275,6 +291,6 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
         return "-" if values.isna().all() else f"{values.mean():.3f} ± {half_width(values):.3f}"
 
     shown = ["worst_shift", "worst_pair", "worst_group", "auroc_0.5", "within_auroc", "auroc"]
-    shown += ["mean_absolute_error", "leak"]
+    shown += ["mean_absolute_error", "leak", "warned", "brier", "balanced_error", "sensitivity"]
     measures = [column for column in shown if column in table]
     return table.groupby(["task", "method"], sort=False)[measures].agg(interval)

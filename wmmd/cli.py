@@ -201,7 +201,6 @@ def _adapt(args: argparse.Namespace) -> None:
 
 # %% ../nbs/09_commands/09_cli.ipynb #0a078346
 def _export(args: argparse.Namespace) -> None:
-    args.out = args.out or args.model / "model.onnx"
     _check_free(args)
     from wmmd._estimators.classifier import load
 
@@ -479,8 +478,8 @@ _COMMANDS = {
     "export": _Command(
         _export,
         "write a saved model as one ONNX file, which needs only ONNX Runtime",
-        "model out overwrite",
-        {"out": {"metavar": "FILE", "help": "the file to write (default: model.onnx in DIR)"}},
+        "model out! overwrite",
+        {"out": {"metavar": "FILE", "help": "the file to write, such as model.onnx"}},
     ),
     "generate": _Command(
         _generate,

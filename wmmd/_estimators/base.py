@@ -313,15 +313,17 @@ class InvariantEstimator(BaseEstimator):
             features = take_rows(features, sample)
         else:
             features = self._features([take_rows(concatenate_rows(inputs), sample)])
-        site = given.each[0].aux.numpy() + 1
-        self.featuriser_ = self.featuriser_.with_sites(inputs, site, self._logits)
-        self._know_sites(features, [labels[sample] for labels in given.each])
+        self._know_sites(inputs, given.each, sample, features)
         return self
 
-    def _know_sites(self, features: Any, each: Sequence[Labels]) -> None:
-        sites = summarise_sites(self.featuriser_.watched(features), each)
+    def _know_sites(
+        self, inputs: list, each: Sequence[Labels], sample: np.ndarray, features: Any
+    ) -> None:
+        """`features` are those of the rows at `sample`."""
+        featuriser = self.featuriser_.with_sites(inputs, each[0].aux.numpy() + 1, self._logits)
+        sites = summarise_sites(featuriser.watched(features), [labels[sample] for labels in each])
         for own in (self, *each_label(self)):
-            own.featuriser_, own._sites = self.featuriser_, sites
+            own.featuriser_, own._sites = featuriser, sites
 
     def _read_inputs(self, featuriser: Featuriser, given: GivenInputs) -> list:
         """Each part's validated inputs, to which the featuriser is then fitted."""
@@ -433,7 +435,7 @@ class InvariantEstimator(BaseEstimator):
         if names:
             adapted._join(names, each_label(adapted))
         sample = training_sample(each[0])
-        adapted._know_sites(take_rows(features, sample), [labels[sample] for labels in each])
+        adapted._know_sites([inputs], each, sample, take_rows(features, sample))
         return adapted
 
     def _copy(self) -> Self:

@@ -570,7 +570,13 @@ def _out_of_range(check: _Check, values: np.ndarray) -> list[Mismatch]:
     if found or not (is_code or outside.sum() > _MAJORITY * present):
         return found
     by_chance = 0 if is_code else 1 / column.rows  # the ends of the range were rows too
-    return check(outside, usual + by_chance, f"are outside {span}", float(values[outside.argmax()]))
+    return check(
+        outside,
+        usual + by_chance,
+        f"are outside {span}",
+        float(values[outside.argmax()]),
+        kind="outside",
+    )
 
 # %% ../../nbs/06_inputs/11_columns.ipynb #9aaa00e4
 def _in_numbers(check: _Check, cells: Entries) -> list[Mismatch]:
@@ -603,18 +609,18 @@ def with_peaks(column: Column, cells: Entries, site: np.ndarray) -> Column:
         kinds = {"missing": np.isnan(cells.values)}
         if column.low is not None and column.high is not None:
             kinds["far"] = _is_far(cells.values, column.low, column.high)
+            kinds["outside"] = (cells.values < column.low) | (cells.values > column.high)
         sizes = abs(cells.values)
         shrunk = np.flatnonzero(shares(_SHRUNK * sizes < abs(column.median)) > _MAJORITY)
         small = max((float(np.nanquantile(sizes[site == k], 0.75)) for k in shrunk), default=None)
     for kind, odd in kinds.items():
         if not odd.any():
             continue
-        share, usual = shares(odd), odd.mean()
-        is_clear = hypergeom.sf(
-            np.rint(share * rows) - 1, len(odd), odd.sum(), rows
-        ) < FALSE_ALARMS / len(rows)
-        if share[k := (share * is_clear).argmax()] * is_clear[k] > usual:
-            peaks[kind] = [float(share[k]), int(rows[k])]
+        share = shares(odd)
+        by_chance = hypergeom.sf(np.rint(share * rows) - 1, len(odd), odd.sum(), rows)
+        share *= (by_chance < FALSE_ALARMS / len(rows)) | (rows == len(odd))
+        if share.any():
+            peaks[kind] = [float(share.max()), int(rows[share.argmax()])]
     return replace(column, peaks=peaks, small=small)
 
 # %% ../../nbs/06_inputs/11_columns.ipynb #6e0f0ebc

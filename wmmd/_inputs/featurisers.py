@@ -150,7 +150,7 @@ class ArrayFeaturiser(Featuriser):
         return replace(self, columns=[Column.of(str(k), cells) for k, cells in enumerate(joined)])
 
     def with_sites(self, parts: Sequence[np.ndarray], site: np.ndarray, score: Any) -> Self:
-        pieces = zip(self.columns, *(part.T for part in parts), strict=True)
+        pieces = zip(self.columns, *(part.T for part in parts), strict=False)  # format 1 has none
         return replace(
             self, columns=[with_peaks(c, Entries(np.concatenate(p)), site) for c, *p in pieces]
         )
@@ -502,14 +502,15 @@ class Passthrough(Featuriser):
         return replace(self, watcher=watcher if names else None, categories=categories)
 
     def with_sites(self, parts: Sequence[Any], site: np.ndarray, score: Any) -> Self:
-        if not isinstance(self.watcher, TableFeaturiser):
-            return replace(
-                self, watcher=self.watcher and self.watcher.with_sites(parts, site, score)
-            )
-        X = concatenate_rows(parts)
-        watcher = self.watcher.with_sites(
-            [self.watcher.validate(X[_plain_columns(X)])], site, score
-        )
+        X, watcher = concatenate_rows(parts), self.watcher
+        if isinstance(watcher, ArrayFeaturiser) and _is_numeric_matrix(X):
+            return replace(self, watcher=watcher.with_sites([X], site, score))
+        if not (isinstance(watcher, TableFeaturiser) and isinstance(X, pd.DataFrame)):
+            return self
+        plain = X[_plain_columns(X)]
+        names = set(map(str, plain))
+        watcher = replace(watcher, columns=[c for c in watcher.columns if c.name in names])
+        watcher = watcher.with_sites([watcher.validate(plain)], site, score)
         return replace(self, watcher=watcher, unread=_unread(X, score))
 
     def watched(self, features: Any) -> Tensor | None:

@@ -66,6 +66,7 @@ MODELS = {
     "own regressor": {"label": "age", "estimator": Ridge()},
     "module": {"encoder": torch.nn.Identity()},
     "fine-tune": {"encoder": torch.nn.Linear(12, 12), "finetune": True, "epochs": 2},
+    "tuned alone": {"method": "plain", "encoder": torch.nn.Linear(12, 12), "finetune": True},
 }
 
 

@@ -268,8 +268,13 @@ class InvariantEstimator(BaseEstimator):
         """What the search is to solve for one label. It refuses all that it can."""
         raise NotImplementedError
 
-    def _learn(self, problem: Problem, given: Arguments, inputs: list, features: Any) -> None:
-        """Search for one label's model, and keep it."""
+    def _learn(
+        self, problem: Problem, given: Arguments, inputs: list, features: Any
+    ) -> np.ndarray | None:
+        """Search for one label's model, and keep it.
+
+        If the encoder's first copy was trained too, return the rows that it never saw.
+        """
         raise NotImplementedError
 
     def _adapt_label(self, scores: Tensor, labels: Labels) -> list[str]:
@@ -295,35 +300,44 @@ class InvariantEstimator(BaseEstimator):
         features, frozen = self._features(inputs), self.featuriser_
         members = self._members(names) or [self]
 
-        def learn(k: int) -> None:
+        def learn(k: int) -> np.ndarray | None:
             own = features if len(each[k].rows) == rows else take_rows(features, each[k].rows)
-            members[k]._learn(problems[k], each[k], inputs, own)
+            unseen = members[k]._learn(problems[k], each[k], inputs, own)
             members[k].notes_ += notes + problems[k].notes
             members[k]._origin = {"column": given.each[k].roles.label}
             if members[k].invariant_ is False:
                 warnings.warn(_STILL_LEAKS, stacklevel=5)
+            return unseen
 
-        for_each_label(names, learn)
+        unseen, *_ = for_each_label(names, learn)
         if names:
             self._join(names, members)
 
         # 3. What new rows will be held against.
-        sample = training_sample(given.each[0])
-        if self.featuriser_ is frozen:
-            features = take_rows(features, sample)
-        else:
-            features = self._features([take_rows(concatenate_rows(inputs), sample)])
-        self._know_sites(inputs, given.each, sample, features)
+        self._know_columns(inputs, labels := given.each[0])
+        if unseen is None:
+            sample, featuriser = (
+                training_sample(labels),
+                self.featuriser_ if self.encoder is None else frozen,
+            )
+            watched = featuriser.watched(take_rows(features, sample))
+        else:  # an encoder places the rows that it was trained on unlike new ones
+            sample = unseen[training_sample(labels[unseen])]
+            watched = self.featuriser_.watched(
+                self._features([take_rows(concatenate_rows(inputs), sample)])
+            )
+        self._know_sites(watched, [own[sample] for own in given.each])
         return self
 
-    def _know_sites(
-        self, inputs: list, each: Sequence[Labels], sample: np.ndarray, features: Any
-    ) -> None:
-        """`features` are those of the rows at `sample`."""
-        featuriser = self.featuriser_.with_sites(inputs, each[0].aux.numpy() + 1, self._logits)
-        sites = summarise_sites(featuriser.watched(features), [labels[sample] for labels in each])
+    def _know_columns(self, inputs: list, labels: Labels) -> None:
+        featuriser = self.featuriser_.with_sites(inputs, labels.aux.numpy() + 1, self._logits)
         for own in (self, *each_label(self)):
-            own.featuriser_, own._sites = featuriser, sites
+            own.featuriser_ = featuriser
+
+    def _know_sites(self, watched: Tensor | None, each: Sequence[Labels]) -> None:
+        sites = summarise_sites(watched, each)
+        for own in (self, *each_label(self)):
+            own._sites = sites
 
     def _read_inputs(self, featuriser: Featuriser, given: GivenInputs) -> list:
         """Each part's validated inputs, to which the featuriser is then fitted."""
@@ -434,8 +448,10 @@ class InvariantEstimator(BaseEstimator):
         for_each_label(names, adapt_label)
         if names:
             adapted._join(names, each_label(adapted))
+        adapted._know_columns([inputs], each[0])
         sample = training_sample(each[0])
-        adapted._know_sites([inputs], each, sample, take_rows(features, sample))
+        watched = adapted.featuriser_.watched(take_rows(features, sample))
+        adapted._know_sites(watched, [labels[sample] for labels in each])
         return adapted
 
     def _copy(self) -> Self:

@@ -351,7 +351,9 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         class_shares(self.class_prior, data)
         return problem
 
-    def _learn(self, problem: Problem, given: Arguments, inputs: list, features: Any) -> None:
+    def _learn(
+        self, problem: Problem, given: Arguments, inputs: list, features: Any
+    ) -> np.ndarray | None:
         data = problem.data
         result = self._search(problem, given, inputs, features)
         prior, (scores, held, weights) = class_shares(self.class_prior, data), result.held_out
@@ -373,6 +375,9 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
         self.threshold_ = (
             decision_threshold(self, data.roles.positive) if data.classes == 2 else None
         )
+        if isinstance(tuned, TunedEncoder) and tuned.copies[0] and result.rows is not None:
+            return result.rows[held.fold == 0].numpy()
+        return None
 
     def _search(
         self, problem: Problem, given: Arguments, inputs: list, features: Any

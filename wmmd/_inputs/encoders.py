@@ -156,6 +156,10 @@ class EncoderFeaturiser(Featuriser):
         others = [own._embedded(inputs, progress) for own in self._copies]
         return torch.cat([features, *others], 1) if others else features
 
+    def watched(self, features: Tensor) -> Tensor:
+        """Those of the first copy. Between them, the copies have learnt every training row."""
+        return features[:, : features.shape[1] // (1 + len(self.others))]
+
     def state(self) -> State:
         name = self.source if isinstance(self.source, str) else None
         weights = self.weights or ({} if name else self.network.state_dict())

@@ -357,6 +357,7 @@ class SearchResult:
     notes: list[str]
     held_out: HeldOut
     tradeoff: pd.DataFrame | None = None
+    rows: Tensor | None = None  # the positions of the held-out rows
 
     def shifted(self, shift: Tensor, notes: list[str]) -> "SearchResult":
         """With `shift` added to the logits."""
@@ -478,6 +479,6 @@ def select(predictions: OutOfFold, generator: torch.Generator, strength: float =
 
     if method.weighted:
         result = _for_worst_cell(result, sample, prior)
-    result = replace(result, notes=result.notes + predictions.notes)
+    result = replace(result, notes=result.notes + predictions.notes, rows=predictions.rows)
     scores_aux = len(readout.mix) > target.width
     return _at_strength(result, scored, strength, generator) if scores_aux else result

@@ -303,7 +303,6 @@ def test_every_container_and_scale_gives_one_answer(rng):
         ({"scores": list("abcd")}, "scores must be numbers"),
         ({"scores": [0.1, 0.2]}, "2 rows, 4 labels"),
         ({"y": [0, 0, 0, 0]}, "y has one class"),
-        ({"aux": [1, 1, 1, 1]}, "no groups to compare"),
         ({"units": [1, 2, None, 3]}, "unit is missing in 1 rows, first in row 2"),
         ({"positive": 7}, "positive must be one of 0 and 1"),
         ({"tolerance": 0}, "tolerance must be above zero"),

@@ -65,6 +65,7 @@ def write_tables(folder):
     heart = table.drop(columns="patient").rename(columns={"diagnosis": "disease"})
     heart["hospital"] = heart.pop("clinic").mask(heart.index % 3 == 0, "town")
     heart.to_csv(folder / "heart.csv", index=False)
+    heart[:100].to_csv(folder / "new-site.csv", index=False)
     return table
 
 

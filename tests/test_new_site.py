@@ -3,6 +3,7 @@
 import json
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -258,9 +259,24 @@ def test_the_commands_take_a_model_to_a_new_site(known, new, cli, tmp_path, monk
     assert "original model" in cli("adapt", "m", "few.csv", "--out", "m", "--overwrite", status=1)
 
 
+def test_a_folder_of_pictures_adapts(cli, tmp_path):
+    rng = np.random.default_rng(0)
+    for k in range(100):
+        site, label = ("old/a", "old/b", "new")[k % 3], ("ill", "well")[k % 2]
+        (tmp_path / site / label).mkdir(parents=True, exist_ok=True)
+        pixels = rng.integers(100 + 50 * (k % 2), size=(8, 8, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(tmp_path / site / label / f"{k}.png")
+    wmmd.InvariantClassifier("plain", encoder="resnet18.a1_in1k", image_size=32).fit(
+        tmp_path / "old"
+    ).save(tmp_path / "m")
+    assert "33 labelled rows" in cli(
+        "adapt", tmp_path / "m", tmp_path / "new", "--out", tmp_path / "a"
+    )
+
+
 def test_an_old_model_adapts(cli, tmp_path):
-    rows = pd.read_csv(folder := "tests/model_format_1/expected.csv")
-    model = wmmd.load(folder := folder.removesuffix("/expected.csv"))
+    folder = Path(__file__).parent / "model_format_1"
+    model, rows = wmmd.load(folder), pd.read_csv(folder / "expected.csv")
     rows = pd.concat([rows] * 3).assign(truth=lambda t: np.resize(model.classes_, len(t)))
     rows.to_csv(tmp_path / "t.csv", index=False)
     adapt = "adapt", folder, tmp_path / "t.csv", "--no-unit", "--out", tmp_path / "a"

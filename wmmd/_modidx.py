@@ -410,6 +410,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'wmmd/_audit/verdict.py')},
             'wmmd._commands.adapt': { 'wmmd._commands.adapt._against_rest': ( '09_commands/adapt.html#_against_rest',
                                                                               'wmmd/_commands/adapt.py'),
+                                      'wmmd._commands.adapt._changes': ('09_commands/adapt.html#_changes', 'wmmd/_commands/adapt.py'),
                                       'wmmd._commands.adapt._for_member': ('09_commands/adapt.html#_for_member', 'wmmd/_commands/adapt.py'),
                                       'wmmd._commands.adapt._label_columns': ( '09_commands/adapt.html#_label_columns',
                                                                                'wmmd/_commands/adapt.py'),

@@ -144,7 +144,7 @@ def _about_target(measure: str, target: float, figure: Interval, labels: Labels)
     growth, near = _growth(figure, target, is_share)
     gain = "settle that, if the figure stays where it is"
     if near:
-        gain = f"show whether it is within {near:{'.0%' if is_share else '.2g'}} of the target"
+        gain = f"show whether it is within {f'{100 * near:g} points' if is_share else f'{near:.2g}'} of the target"
     more = 10 * max(1, ceil(labels.unit_count * (growth - 1) / 10))
     return f"{opening} About {more:,} more labelled {units} would {gain}."
 

@@ -401,7 +401,8 @@ def _metrics(report: Report) -> dict:
         "carriers": records(report.carriers),
         "candidates": records(report.candidates),
         "tradeoff": records(report.tradeoff),
-        "leave_one_out": records(report.unseen),
+        "leave_one_out": [own for own in records(report.unseen) if own["model"] != ADAPTED],
+        "leave_one_out_adapted": [own for own in records(report.unseen) if own["model"] == ADAPTED],
         "strength": report.strength,
         "notes": [*report.choice, *report.notes],
     }

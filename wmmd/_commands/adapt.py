@@ -21,6 +21,7 @@ from .._estimators.classifier import load
 from .._inputs.frames import take_rows
 from .._inputs.label_reader import LabelOptions, findings_in
 from .._inputs.labels import Labels
+from .._inputs.tables import column_places
 from .._inputs.values import fold
 
 # %% ../../nbs/09_commands/10_adapt.ipynb #b2695bea
@@ -44,69 +45,63 @@ def _for_member(labels: Labels, member: Any) -> Any:
     numbered = in_classes(_against_rest(labels, classes), classes)
     return pd.Categorical.from_codes(numbered.y.numpy(), member.classes_)
 
-# %% ../../nbs/09_commands/10_adapt.ipynb #172b127e
-def _label_columns(model: Any, request: Request) -> list[str]:
-    origins = [member._origin for member in each_label(model)]
-    if request.labels or request.table.is_dir():
-        columns = list(request.labels) or ["label"]
-    elif all(origins):
-        columns = [origin["column"] for origin in origins]
-    else:
+# %% ../../nbs/09_commands/10_adapt.ipynb #351fbd3b
+def _label_columns(model: Any, request: Request, table: pd.DataFrame) -> list[str]:
+    """The column of each of the model's labels."""
+    members, given = each_label(model), list(request.labels) or ["label"] * request.table.is_dir()
+    known = [member._origin["column"] for member in members if member._origin]
+    if given and set(map(fold, given)) != set(map(fold, known)):
+        if len(given) != len(members):
+            raise ValueError(
+                f"the model has {len(members)} labels: give a --label for each, in order"
+            )
+        return given
+    if not known:
         raise ValueError("this model does not know the name of its label: give --label")
-    if len(columns) != len(origins):
+    if lacking := [name for name in known if column_places(table)(name) < 0]:
         raise ValueError(
-            f"the model has {len(origins)} labels: give a --label for each, in its order"
+            f"there is no column {lacking[0]!r}, which had the label in training: give --label"
         )
-    known = [fold(origin["column"]) for origin in origins if origin]
-    return (
-        sorted(columns, key=lambda c: known.index(fold(c)))
-        if set(map(fold, columns)) == set(known)
-        else columns
-    )
+    return known
 
+# %% ../../nbs/09_commands/10_adapt.ipynb #3f6d752e
+def _changes(model: Any, request: Request) -> dict[str, Any]:
+    changes = request.parameters
+    if request.sensitivity or request.specificity:  # a new target replaces the old
+        changes = {"sensitivity": None, "specificity": None} | changes
+    if request.positive:
+        changes["positive"] = label_options(request).positive
+    if changes and model.task == "regression":
+        raise ValueError("targets, --positive and --class-prior are not supported for regression")
+    return changes
 
+# %% ../../nbs/09_commands/10_adapt.ipynb #f63406c7
 def adapt_table(
     folder: Path, request: Request, column: str | None = None, allow_mismatch: bool = False
 ) -> tuple[Any, list[str]]:
     """The model in `folder`, adapted with the labelled rows of the request's table, and notes."""
-    model, changes = load(folder), request.parameters
-    if request.sensitivity or request.specificity:  # a new target replaces the old
-        changes = {"sensitivity": None, "specificity": None} | changes
-    if request.positive:
-        changes["positive"] = label_options(
-            replace(request, labels=_label_columns(model, request))
-        ).positive
-    if changes.keys() - model.get_params().keys():
-        raise ValueError(
-            "a target, a positive class and class shares are not supported for regression"
-        )
+    model = load(folder)
     table, x = model.featuriser_.read_file(request.table, column, request.decimal)
     table.attrs["date_order"] = request.date_order
-    data = read_request(
-        replace(request, labels=_label_columns(model, request)),
-        (),
-        LabelOptions(model.task, missing=request.missing),
-    )
+    request = replace(request, labels=_label_columns(model, request, table))
+    data = read_request(request, (), LabelOptions(model.task, missing=request.missing))
     notes, members = data.reading.finish(), each_label(model)
-    x, unit = take_rows(x, data.rows), data.each[0].unit
-    names = label_names(model) or [data.each[0].roles.label]
-    y = pd.DataFrame(
-        dict(zip(names, map(_for_member, data.each, members), strict=True)),
-        x.index if isinstance(x, pd.DataFrame) else None,
+
+    names = label_names(model) or request.labels
+    values = map(_for_member, data.each, members)
+    y = pd.DataFrame(dict(zip(names, values, strict=True)), table.index[data.rows])
+    units: Any = False if request.no_unit else None
+    if data.unit_columns:
+        units = pd.Series(data.each[0].unit, y.index, name=data.unit_columns[0])
+
+    as_saved = {"allow_mismatch": model.allow_mismatch, "verbose": model.verbose}
+    for_now = {
+        "allow_mismatch": allow_mismatch or model.allow_mismatch,
+        "verbose": request.progress,
+    }
+    model.set_params(**_changes(model, request), **for_now)
+    adapted = model.adapt(take_rows(x, data.rows), y, units, missing=[]).set_params(**as_saved)
+    pairs = zip(each_label(adapted), members, strict=True)
+    return adapted, notes + labelled_notes(
+        names, [new.notes_[len(old.notes_) :] for new, old in pairs]
     )
-    units = (
-        False
-        if request.no_unit
-        else None
-        if unit is None
-        else pd.Series(unit, y.index, name=data.unit_columns[0])
-    )
-    as_saved = {"allow_mismatch": model.allow_mismatch, "verbose": False}
-    model.set_params(
-        **changes, allow_mismatch=allow_mismatch or model.allow_mismatch, verbose=request.progress
-    )
-    adapted = model.adapt(x, y, units, missing=[]).set_params(**as_saved)
-    said = [
-        own.notes_[len(old.notes_) :] for own, old in zip(each_label(adapted), members, strict=True)
-    ]
-    return adapted, notes + labelled_notes(names, said)

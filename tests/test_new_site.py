@@ -60,14 +60,19 @@ def fitted(known, label="old", **options):
     return model.fit(known[MEASURES], known[label], known.site)
 
 
+def linear(width):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return torch.nn.Linear(12, width)
+
+
 MODELS = {
     "classes": {},
     "quantity": {"label": "age"},
     "own classifier": {"estimator": LogisticRegression()},
     "own regressor": {"label": "age", "estimator": Ridge()},
     "module": {"encoder": torch.nn.Identity()},
-    "fine-tune": {"encoder": torch.nn.Linear(12, 12), "finetune": True, "epochs": 2},
-    "tuned alone": {"method": "plain", "encoder": torch.nn.Linear(12, 12), "finetune": True},
+    "fine-tune": {"encoder": linear(12), "finetune": True, "epochs": 2},
 }
 
 
@@ -93,6 +98,12 @@ def test_every_model_notices_and_adapts(known, later, new, options):
             (adapted.predict_proba(X)[:, 1] > adapted.threshold_) == (adapted.predict(X) == "yes")
         ).all()
     assert ours < 1.02 * old
+
+
+def test_a_tuned_encoder_is_summarised_on_rows_that_it_never_saw(known, later):
+    model = fitted(known, method="plain", encoder=linear(3), finetune=True, learning_rate=0.05)
+    assert model.n_features_in_ == 9 and abs(model._sites.sizes.sum() - len(known) / 3) < 5
+    assert {said(model, rows[MEASURES]) for _, rows in later.groupby("site")} == {""}
 
 
 def test_pictures_from_a_new_camera(tmp_path):

@@ -48,7 +48,9 @@ def _for_member(labels: Labels, member: Any) -> Any:
 # %% ../../nbs/09_commands/10_adapt.ipynb #351fbd3b
 def _label_columns(model: Any, request: Request, table: pd.DataFrame) -> list[str]:
     """The column of each of the model's labels."""
-    members, given = each_label(model), list(request.labels) or ["label"] * request.table.is_dir()
+    members, given = each_label(model), list(request.labels)
+    if request.table.is_dir():
+        return given or ["label"]
     known = [member._origin["column"] for member in members if member._origin]
     if given and set(map(fold, given)) != set(map(fold, known)):
         if len(given) != len(members):

@@ -163,6 +163,14 @@ def test_repeated_rows_and_patients_raise_no_alarm():
     assert "new site" not in said(model, X[[1500] * 50])
 
 
+def test_a_batch_that_lacks_a_rare_value_raises_no_alarm():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=6000)
+    X = np.c_[rng.normal(2 * y), rng.random(6000) < 0.05]
+    model = wmmd.InvariantClassifier("plain").fit(X[:1000], y[:1000])
+    assert np.mean(["new site" in said(model, rows) for rows in np.split(X[1000:], 200)]) <= 0.05
+
+
 def test_no_person_can_be_read_from_the_summary():
     """The first is alone in their class, and the second alone at their site."""
     x = torch.randn(200, 500, generator=torch.Generator().manual_seed(0))

@@ -27,9 +27,12 @@ from ..method.weights import seeded
 # %% ../../nbs/07_estimators/08_sites.ipynb #d29e4c79
 def _nearest_mix(offsets: np.ndarray) -> np.ndarray:
     """The weights, which sum to one, of the shortest mix of these rows."""
-    heavy = 1e3 * abs(offsets).max()  # makes least squares keep the sum at one
-    design = np.vstack([offsets.T, np.full(len(offsets), heavy)])
-    return nnls(design, np.r_[np.zeros(offsets.shape[1]), heavy], maxiter=30 * len(offsets))[0]
+    count, size = len(offsets), np.linalg.norm(offsets, axis=1).max().clip(1e-12)
+    # Least squares that only pulls the sum towards one finds a multiple of the answer.
+    # The small ridge settles which mix to take, where several are equally short.
+    design = np.vstack([offsets.T / size, 1e-3 * np.eye(count), np.ones(count)])
+    weights, _ = nnls(design, np.r_[np.zeros(len(design) - 1), 1], maxiter=30 * count)
+    return weights / weights.sum()
 
 # %% ../../nbs/07_estimators/08_sites.ipynb #73222e95
 _MIN_CELL = 20  # units; a smaller cell's mean is too noisy to add anything to its site's
@@ -142,7 +145,7 @@ class Sites(NamedTuple):
         along, _ = np.linalg.qr((used[1:] - used[0]).T)  # the mix has absorbed these directions
         variance, freedom = _spread(residuals - residuals @ along @ along.T)
         noise = self.repeats * (1 / counted + mix**2 @ (1 / self.sizes))
-        ratio = float(np.square(mix @ offsets).sum() / max(variance, 1e-3) / noise)
+        ratio = float(np.square(mix @ offsets).sum() / max(variance, 1) / noise)
         return ratio, float(stats.f.sf(ratio, freedom, freedom * (counted - 1)))
 
     def is_new(self, features: Tensor | None) -> bool:

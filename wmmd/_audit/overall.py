@@ -149,8 +149,9 @@ def _about_target(measure: str, target: float, figure: Interval, labels: Labels)
     return f"{opening} About {more:,} more labelled {units} would {gain}."
 
 
-def describe_targets(found: Assessment) -> list[str]:
-    figures = overall_figures(found) if found.targets else {}
+def describe_targets(found: Assessment, figures: dict[str, Interval] | None = None) -> list[str]:
+    """A sentence on each target. `figures` are the overall ones, if they are at hand."""
+    figures = figures or (overall_figures(found) if found.targets else {})
     return [
         _about_target(name, target, figures[name], found.rows.labels)
         for name, target in found.targets
@@ -227,7 +228,7 @@ def site_answers(found: Assessment) -> dict[str, list[str]]:
     answers = {
         "How well does it do here?": _performance(figures, labels),
         "Is it calibrated?": _calibration(figures, labels),
-        "Is the target met?": describe_targets(found),
+        "Is the target met?": describe_targets(found, figures),
         "What next?": _steps(found, figures),
     }
     return {question: answer for question, answer in answers.items() if answer}

@@ -14,7 +14,13 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from .._audit.any_scores import AuditOptions, audit_named, options_for_scores, score_table
+from wmmd._audit.any_scores import (
+    AuditOptions,
+    audit_named,
+    class_in,
+    options_for_scores,
+    score_table,
+)
 from .._audit.verdict import SHIFT_TOLERANCE
 from .request import Request
 from .table import LabelledTable, label_options, read_request
@@ -23,7 +29,7 @@ from .._estimators.base import each_label, label_names, predict_each
 from .._estimators.classifier import load
 from .._inputs.labels import Labels
 from .._inputs.tables import beside, columns_named
-from .._inputs.values import Lookup, fold, numbers
+from .._inputs.values import Lookup, numbers
 
 # %% ../../nbs/09_commands/05_scores.ipynb #50432dcb
 if TYPE_CHECKING:
@@ -93,8 +99,8 @@ def _predicted_above(
     )
     ends, place = ranges.sort_values("min").to_numpy().ravel(), Lookup(labels.class_names)
     if len(ends) == 2 and (called := place(ranges.index[0])) >= 0:  # all rows got one class
-        high = place(fold(name).removeprefix("p_"))
-        is_high = called == (labels.roles.positive if high < 0 else high)
+        high = class_in(name, labels.class_names)
+        is_high = called == (labels.roles.positive if high is None else high)
         return float(np.nextafter(ends[0], -np.inf) if is_high else ends[1])
     return float(ends[1:3].mean()) if len(ends) == 4 and ends[1] < ends[2] else None
 

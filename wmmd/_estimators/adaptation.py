@@ -77,7 +77,7 @@ def adapted_calibration(
     old: Calibration, logits: Tensor, labels: Labels, shares: Tensor | None
 ) -> Calibration:
     """For these class `shares`, or with None for those of the rows."""
-    calibrated = (logits + old.shift).log_softmax(1) * old.slopes + old.bias
+    calibrated = old.calibrated_logits(logits)
     slope, offsets = _recalibration(calibrated, labels.y, _weights_for(labels, shares), True)
     return Calibration(old.shift, old.slopes * slope, old.bias * slope + offsets)
 
@@ -105,7 +105,7 @@ def check_enough(labels: Labels, point: OperatingPoint | None = None) -> None:
     )
     if point:
         counted = roles.positive if point.measure == "sensitivity" else 1 - roles.positive
-        least = max(_MIN_OF_A_CLASS, ceil(point.target / (1 - point.target) - 1e-6))
+        least = max(_MIN_OF_A_CLASS, point.rows_needed)
         needs.insert(0, (f"a {point.measure} of {point.target:g}", counted, least))
     for aim, k, least in needs:
         if (count := labels[labels.y == k].unit_count) < least:

@@ -19,6 +19,7 @@ from scipy.optimize import nnls
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
+from .._inputs.columns import MIN_ROWS
 from .._inputs.labels import Labels
 from .._search.additive import indicators
 from .._search.regression import strata_of
@@ -36,7 +37,6 @@ def _nearest_mix(offsets: np.ndarray) -> np.ndarray:
 
 # %% ../../nbs/07_estimators/08_sites.ipynb #73222e95
 _MIN_CELL = 20  # units; a smaller cell's mean is too noisy to add anything to its site's
-_MIN_POOL = 5  # units: the usual floor for a published figure about people
 
 
 def _unit_counts(pool: np.ndarray, unit: np.ndarray) -> np.ndarray:
@@ -48,9 +48,9 @@ def _pools(cells: Labels) -> np.ndarray:
     site, unit = cells.aux.numpy() + 1, cells.unit_or_row.numpy()
     pool = site + (cells.y.numpy() + 2) * (site.max() + 1)
     pool = np.where(_unit_counts(pool, unit)[pool] < _MIN_CELL, site, pool)
-    pool = np.where(_unit_counts(pool, unit)[pool] < _MIN_POOL, pool.max() + 1, pool)
+    pool = np.where(_unit_counts(pool, unit)[pool] < MIN_ROWS, pool.max() + 1, pool)
     counts = _unit_counts(pool, unit)
-    pool = np.where(counts[pool] < _MIN_POOL, counts.argmax(), pool)
+    pool = np.where(counts[pool] < MIN_ROWS, counts.argmax(), pool)
     return np.unique(pool, return_inverse=True)[1]
 
 # %% ../../nbs/07_estimators/08_sites.ipynb #5659a99f
@@ -82,7 +82,7 @@ def _label_axes(z: np.ndarray, each: Sequence[Labels]) -> np.ndarray:
     design, unit = np.hstack([*map(_label_columns, each), *further]), first.unit_or_row.numpy()
     while len(z):
         contrasts = orth((design - _means(design, site)[site]).round(9), 1e-6)
-        is_light = np.bincount(unit, np.square(contrasts).sum(1))[unit] <= 1 / _MIN_POOL
+        is_light = np.bincount(unit, np.square(contrasts).sum(1))[unit] <= 1 / MIN_ROWS
         if is_light.all():
             return orth(z.T @ contrasts, 1e-6).T if contrasts.size else z[:0]
         design, site, unit, z = (values[is_light] for values in (design, site, unit, z))
@@ -163,7 +163,7 @@ _MIN_SPREAD = 0.2  # of a feature's overall spread: some are nearly constant wit
 
 def summarise_sites(features: Tensor | None, each: Sequence[Labels]) -> Sites | None:
     """The summary of these rows, or None if nothing is left once the labels are removed."""
-    if features is None or each[0].unit_count < _MIN_POOL:
+    if features is None or each[0].unit_count < MIN_ROWS:
         return None
     x = np.ma.masked_invalid(features.double().numpy())
     centre, spread = x.mean(0).filled(0), x.std(0).filled(0)

@@ -156,8 +156,11 @@ class Calibration(NamedTuple):
     slopes: Tensor
     bias: Tensor
 
+    def calibrated_logits(self, logits: Tensor) -> Tensor:
+        return (logits + self.shift).log_softmax(1) * self.slopes + self.bias
+
     def __call__(self, logits: Tensor) -> Tensor:
-        return ((logits + self.shift).log_softmax(1) * self.slopes + self.bias).softmax(1)
+        return self.calibrated_logits(logits).softmax(1)
 
 
 def fit_calibration(logits: Tensor, rows: Labels, weights: Tensor, prior: Tensor) -> Calibration:
@@ -285,6 +288,11 @@ class OperatingPoint(NamedTuple):
     measure: str  # "sensitivity" or "specificity"
     target: float
 
+    @property
+    def rows_needed(self) -> int:
+        """Of the class that the target is about: with fewer, no threshold can promise it."""
+        return int(np.ceil(self.target / (1 - self.target) - 1e-6))
+
 
 OperatingPoint.__module__ = "wmmd"  # the name that pickles hold
 
@@ -304,7 +312,7 @@ def point_threshold(
     k = int((missed <= 1 - point.target + 1e-9).sum())
     caution = (
         f"Only {len(scores)} held-out rows bear on the {point.measure}, and a target of"
-        f" {point.target:g} needs {np.ceil(point.target / (1 - point.target) - 1e-6):.0f}. The threshold"
+        f" {point.target:g} needs {point.rows_needed}. The threshold"
         f" gets them all right, which promises only {len(scores) / (len(scores) + 1):.2f}."
     )
     return sign * (float(scores[max(0, k - 1)]) - _MARGIN), None if k else caution

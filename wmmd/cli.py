@@ -232,7 +232,9 @@ def _label(args: argparse.Namespace) -> None:
             if is_needed
             else "They are enough, so this round is optional."
         )
-    print(f"Look at {args.out / PAGE}, and fill in the {asked} new rows of {args.out / SHEET}.")
+    print(
+        f"Open {args.out / PAGE}, answer its {asked} rows, and save the answers as {args.out / SHEET}."
+    )
     if is_needed:
         print("Then run this command again, to see whether you have enough.")
     print(f"To fit with the answers: {command}")

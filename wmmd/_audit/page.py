@@ -332,10 +332,11 @@ def _entry(value: object) -> str:
 
 # %% ../../nbs/08_audit/11_page.ipynb #2dd33e6d
 _PARTS = """
-{% macro head(title) %}<!doctype html>
+{% macro head(title, script=none) %}<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'
+{%- if script %}; script-src 'sha256-{{ script }}'{% endif %}">
 <title>{{ title }}</title>
 <style>
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
@@ -348,9 +349,10 @@ th, td { padding: .2rem .7rem; text-align: left; border-bottom: 1px solid #ddd }
 figure { display: inline-block; width: 10rem; margin: 0 .6rem .8rem 0; vertical-align: top }
 figcaption, .help { font-size: .9rem; color: #444 } details { margin: 1rem 0 } summary { cursor: pointer }
 </style></head><body>{% endmacro %}
-{% macro table(frame, chosen=()) %}<div style="overflow-x: auto"><table>
-<tr>{% for name in frame.columns %}<th>{{ name }}</th>{% endfor %}</tr>
+{% macro table(frame, chosen=(), first=none) %}<div style="overflow-x: auto"><table>
+<tr>{% if first %}<th>your answer</th>{% endif %}{% for name in frame.columns %}<th>{{ name }}</th>{% endfor %}</tr>
 {% for row in frame.itertuples(index=false) %}<tr{% if loop.index0 in chosen %} class="chosen"{% endif %}>
+{%- if first %}<td>{{ first(row[0]) }}</td>{% endif %}
 {%- for value in row %}<td>{{ value | entry }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endmacro %}
 {% macro verdict(found) %}

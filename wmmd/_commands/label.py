@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .._audit.gallery import MAX_COLUMNS, render_gallery
+from .._audit.gallery import MAX_COLUMNS, AnswerForm, render_gallery
 from .fit import encoded, request_encoder
 from .request import Request, fit_command
 from .table import LabelledTable, is_test_row, read_inputs, read_request
@@ -24,7 +24,7 @@ from .._estimators.classifier import InvariantClassifier
 from .._inputs.frames import as_numpy, as_pandas, row_count
 from .._inputs.label_reader import LabelOptions
 from .._inputs.labels import Labels
-from .._inputs.sheet import ANSWER, read_sheet, sheet_rows, telling_columns
+from .._inputs.sheet import read_sheet, sheet_rows, telling_columns
 from .._inputs.tables import column_places, write_table
 from .._inputs.values import Reading
 from .._plumbing.storage import atomic_folder, exclusive
@@ -118,11 +118,6 @@ def rows_to_label(
 
 # %% ../../nbs/09_commands/07_label.ipynb #530a8551
 SHEET, PAGE = "answers.csv", "rows.html"
-_ADVICE = (
-    "Compare the rows to label with the typical ones of their class. If something that should not count"
-    f" sets many of them apart, such as the background, write it down for each row in the column {ANSWER}"
-    f" of {SHEET}: one word from a short list, such as land or water. Leave a row blank if you can't tell."
-)
 
 
 def _sheet(data: LabelledTable, shown: list[str], rows: np.ndarray) -> pd.DataFrame:
@@ -177,11 +172,15 @@ def label_table(request: Request, count: int, tell: Callable[[str], object] = st
         names = np.array(named.class_names, object)[labels.y.numpy()]
         seen = raw if request.image else data.table[shown]
         display = getattr(inputs.encoder, "display", None)
-        page = render_gallery(
-            seen, names, chosen, typical, display, data.table.index.to_numpy(), _ADVICE
-        )
+        kind = "pictures" if request.image else "texts" if request.text else "rows"
+        words = list(map(str, named.group_names)) if aux else []
         with atomic_folder(request.out) as staging:
             write_table(rows, staging / SHEET)
+            lines = pd.read_csv(staging / SHEET, header=None, dtype=str, na_filter=False)
+            form = AnswerForm(kind, lines.to_numpy().tolist(), SHEET, words)
+            page = render_gallery(
+                seen, names, chosen, typical, display, data.table.index.to_numpy(), form
+            )
             (staging / PAGE).write_text(page, encoding="utf-8")
     folds = None if request.split else 5  # so that every answer is both tested and trained on
     command = fit_command(replace(request, aux=aux or ["aux"], aux_file=sheet, folds=folds))

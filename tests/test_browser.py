@@ -1,0 +1,84 @@
+"""Pages work in a real browser. These tests need chromium and chromedriver on PATH."""
+
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from wmmd._inputs.tables import read_table
+
+
+@pytest.fixture
+def browser(tmp_path):
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not (program and (driver := shutil.which("chromedriver"))):
+        pytest.skip("chromium and chromedriver are not on PATH")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    flags = ["--headless", "--window-size=1200,900", "--disable-background-networking"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"]
+    for flag in flags + ["--no-sandbox"] * (os.name == "posix" and os.geteuid() == 0):
+        options.add_argument(flag)
+    options.add_experimental_option(
+        "prefs", {"download.default_directory": str(tmp_path / "saved")}
+    )
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened
+
+
+def answer_and_save(browser, folder, answer):
+    """Type `answer(row)` in each box, and put the saved file in place of the sheet."""
+    from selenium.webdriver.support.wait import WebDriverWait
+
+    browser.get((folder / "rows.html").as_uri())
+    browser.find_element("css selector", "input").click()
+    typed = {}
+    for _ in browser.find_elements("css selector", "input"):
+        box = browser.switch_to.active_element
+        row = box.get_attribute("data-row")
+        typed[row] = answer(int(row))
+        box.send_keys(typed[row] + "\n")  # which goes on to the next box
+    browser.find_element("id", "save").click()
+    saved = folder.parent / "saved/answers.csv"
+    WebDriverWait(browser, 20).until(lambda _: saved.exists())
+    saved.replace(folder / "answers.csv")
+    return typed
+
+
+def test_two_rounds_are_answered_in_the_gallery(browser, cli, patients, tmp_path):
+    table = patients.drop(columns="site").assign(
+        ward=patients.ward.replace("east", '</script>"=é,')
+    )
+    table.to_csv(tmp_path / "t.csv", index=False)
+    label = "label", tmp_path / "t.csv", "--label", "diagnosis", "--n", 8, "--out", tmp_path / "l"
+    words, typed = ["+ve", 'größer, "so"', ""], {}
+    for _ in range(2):
+        cli(*label)
+        before = read_table(tmp_path / "l/answers.csv")
+        typed |= answer_and_save(browser, tmp_path / "l", lambda row: words[row % 3])
+        after = read_table(tmp_path / "l/answers.csv")
+        assert dict(zip(after.wmmd_row, after.your_answer, strict=True)) == typed
+        pd.testing.assert_frame_equal(*(own.drop(columns="your_answer") for own in (before, after)))
+    assert len(typed) == 16 and '"+ve"' not in (tmp_path / "l/answers.csv").read_text("utf-8")
+    text = browser.find_element("tag name", "body").text
+    assert "Answer as before" in text and " of 8 answered" in text
+
+
+def test_pictures_are_answered_in_the_gallery(browser, cli, tmp_path):
+    rng = np.random.default_rng(0)
+    for k in range(60):
+        (folder := tmp_path / "pictures" / ("ill", "well")[k % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(folder / f"{k}.png")
+    small = "--encoder", "resnet18.a1_in1k", "--size", 32, "--n", 6
+    label = "label", tmp_path / "pictures", *small, "--out", tmp_path / "l"
+    cli(*label)
+    answer_and_save(browser, tmp_path / "l", lambda row: "ruler")
+    assert "the lighting" in browser.find_element("tag name", "body").text
+    assert "ruler (6)" in cli(*label)

@@ -47,7 +47,7 @@ _HOMES = {
     "AuditedRows": "_audit.verdict",
     "Scan": "_audit.shortcuts",
     "Report": "_audit.report",
-    "Comparison": "_audit.answers",
+    "ScoreTables": "_audit.classes",
     "RowsToLabel": "_commands.label",
     "InvarianceResult": "method.invariance",
     "Interval": "_search.contrasts",

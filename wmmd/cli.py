@@ -13,7 +13,9 @@ import io
 import logging
 import os
 import shlex
+import shutil
 import sys
+import sysconfig
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -65,46 +67,44 @@ def _show(table: "pd.DataFrame") -> None:
     print(table.to_string(index=False, float_format="{:.3f}".format, na_rep="-"))
 
 
-_MAX_CELLS = 24  # lines: a screen
+_MAX_NOTES, _MAX_CAUTIONS, _MAX_COLUMNS = 3, 2, 6  # lines
 
 
-def _answer(report: "Report") -> None:
-    for question, answer in report.answers.items():
-        print(question, " ".join(answer), end="\n\n")
+def _first(lines: Sequence[str], most: int, noun: str) -> list[str]:
+    """Up to `most` lines, of which the last says if any are left out."""
+    shown = list(lines[:most])
+    if len(lines) > most:
+        shown[-1] += f" (The report has more {noun}.)"
+    return shown
 
 
-def _show_groups(report: "Report") -> None:
-    from wmmd._audit.page import readable_cells, readable_performance
-
-    found = report.subject
-    print(f"{found.verdict.capitalize()}.", found.summary, end="\n\n")
-    _show(report.overview())
-    print(found.worst_group, end="\n\n")
-    if len(cells := readable_cells(found)) <= _MAX_CELLS:
-        _show(cells)
-    else:
-        leaks = found.cells["verdict"] == "leaks"
-        print(f"{leaks.sum()} of the {len(cells)} cells leak. The report has them all.")
-        if leaks.any():
-            _show(cells[leaks][:_MAX_CELLS])
-    if (performance := readable_performance(found)) is not None:
-        print()
-        _show(performance[:1].iloc[:, 1:])
-    for measure, table in report.unseen_tables().items():
-        print(f"\n{measure} where training never saw the group:")
-        _show(table)
+def _tell_notes(notes: Sequence[str]) -> None:
+    """How the table was read. Plain lists of its features come last."""
+    ordered = sorted(notes, key=lambda note: " features: " in note)
+    for line in _first(ordered, _MAX_NOTES, "notes"):
+        print(line, flush=True)
 
 
-def _tell(report: "Report", out: Path) -> None:
-    from wmmd._audit.page import readable_overall
+def _show_figures(table: "pd.DataFrame") -> None:
+    """With the names to the left."""
+    names = table.set_index(table.columns[0]).rename_axis(None)
+    print(*(f"  {line}" for line in names.to_string().splitlines()), sep="\n", flush=True)
 
+
+def _tell(report: "Report") -> None:
     if report.subject.is_one_site:
-        _show(readable_overall(report.subject))
-    else:
-        _show_groups(report)
-    print("", *report.choice, "", sep="\n")
-    _answer(report)
-    print(f"Wrote {out / 'report.html'} and metrics.json")
+        for question, answer in report.answers.items():
+            print(question, *answer)
+        return
+    told = report.opening()
+    print(*told.lead)
+    if len(figures := told.figures.drop("share", errors="ignore")):  # which the lead has given
+        _show_figures(figures)
+    if told.remarks:
+        print(*told.remarks, flush=True)
+    for caution in _first(told.cautions, _MAX_CAUTIONS, "warnings"):
+        warnings.warn(caution, stacklevel=2)
+    print("What next?", told.steps[0])
 
 # %% ../nbs/09_commands/09_cli.ipynb #91224134
 def _as_given(args: argparse.Namespace) -> Request:
@@ -118,23 +118,54 @@ def _request(args: argparse.Namespace) -> Request:
     return replace(_as_given(args), labels=args.labels or ["label"])
 
 # %% ../nbs/09_commands/09_cli.ipynb #9990d3c6
-def _demo(args: argparse.Namespace) -> None:
-    from wmmd._commands.demo import AGREEMENT, demo
-    from wmmd._plumbing.storage import atomic
-
-    with _claim(args, "shift.png") as out:
-        plot = out / "shift.png"
-        report = demo(args.seed, args.progress)
-        with atomic(plot) as draft:
-            report.plot(AGREEMENT).savefig(draft, dpi=120)
-    print(
-        f"Digits 0-4 against 5-9. In training the background gives the answer {AGREEMENT:.0%} of the time."
+def _program() -> str:
+    """This command as the user must type it, since `dev.py` leaves its environment off PATH."""
+    own = shutil.which("wmmd", path=sysconfig.get_path("scripts"))
+    if own is None:
+        return shlex.join([sys.executable, "-m", "wmmd.cli"])
+    if shutil.which("wmmd") == own:
+        return "wmmd"
+    return shlex.quote(
+        str(Path(own).relative_to(Path.cwd())) if Path(own).is_relative_to(Path.cwd()) else own
     )
-    _show(report.overview())
-    print('"At 0.1" is with the backgrounds reversed: they agree with the label one time in ten.')
-    print("The gap is how far the background moves the score.", end="\n\n")
-    _answer(report)
-    print(f"Wrote {plot}")
+
+
+def _demo(args: argparse.Namespace) -> None:
+    from wmmd._audit.summary import in_short
+    from wmmd._commands.demo import AGREEMENT, demo, demo_chart, demo_figures
+    from wmmd._inputs.tables import write_table
+    from wmmd._plumbing.storage import atomic
+    from wmmd.datasets import patient_table
+
+    with _claim(args, "shift.png", "patients.csv") as out:
+        print(
+            "The task is to tell the digits 0-4 from 5-9. Each digit is drawn on a photo.",
+            f"In training, {AGREEMENT:.0%} of the low digits are on a temple, and {AGREEMENT:.0%} of"
+            " the high ones on a flower.",
+            "So the photo is a shortcut. Training a plain network, and the same one with wmmd...",
+            sep="\n",
+            flush=True,
+        )
+        report = demo(args.seed, args.progress)
+        with atomic(out / "shift.png") as draft:
+            demo_chart(report, args.seed).savefig(draft, dpi=120)
+        write_table(patient_table(4000, 0.8).round(3), out / "patients.csv")
+    plain, ours = report.audits.values()
+    print(f"\nTested on {ours.rows.labels.unit_count} new digits, each shown on both photos:")
+    _show_figures(demo_figures(report))
+    said = [
+        f"depends {in_short(found)} on the photo"
+        if found.size
+        else "shows no dependence on the photo"
+        for found in (plain, ours)
+    ]
+    print(f"\nThe plain network {said[0]}. With wmmd, it {said[1]}.")
+    print(f"The picture is in {out / 'shift.png'}.")
+    print(
+        "\nNext, try a table of made-up patients, whose clinic is a shortcut for their diagnosis:"
+    )
+    table, model = (shlex.quote(str(out / name)) for name in ("patients.csv", "model"))
+    print(f"  {_program()} fit {table} --label diagnosis --aux clinic --out {model}")
 
 # %% ../nbs/09_commands/09_cli.ipynb #b98d692b
 def _fit(args: argparse.Namespace) -> None:
@@ -146,8 +177,8 @@ def _fit(args: argparse.Namespace) -> None:
     request = _request(args)
     from wmmd._commands.fit import fit_table
 
-    _tell(fit_table(request, partial(print, flush=True)), args.out)
-    print(f"Saved the model in {args.out}, and its test rows' scores in test_predictions.csv")
+    _tell(fit_table(request, _tell_notes))
+    print(f"Saved the model in {args.out}. Open {args.out / 'report.html'} for the full report.")
 
 # %% ../nbs/09_commands/09_cli.ipynb #fd94764e
 def _predict(args: argparse.Namespace) -> None:
@@ -182,7 +213,9 @@ def _audit(args: argparse.Namespace) -> None:
         with exclusive(out):
             _check_free(args, *results)  # another run may have finished meanwhile
             write_report(report, out)
-    _tell(replace(report, choice=report.notes), out)
+    _tell_notes([note for note in report.notes if note not in report.subject.cautions])
+    _tell(report)
+    print(f"Open {out / 'report.html'} for the full report.")
 
 # %% ../nbs/09_commands/09_cli.ipynb #10088c52
 def _adapt(args: argparse.Namespace) -> None:
@@ -211,13 +244,14 @@ def _export(args: argparse.Namespace) -> None:
 def _scan(args: argparse.Namespace) -> None:
     with _claim(args, "scan.html", "scan.json") as out:
         request = _request(args)
-        from wmmd._audit.page import MAX_SHOWN, readable_scan
+        from wmmd._audit.page import readable_scan
         from wmmd._commands.scan import scan_table, write_scan
 
         found = scan_table(request, args.score, args.candidate)
         write_scan(found, out)
-    _show(readable_scan(found)[:MAX_SHOWN])
-    print("", *found.notes, "", f"Wrote {out / 'scan.html'} and scan.json", "", found, sep="\n")
+    _tell_notes(found.notes)
+    _show(readable_scan(found)[:_MAX_COLUMNS])
+    print(f"Open {out / 'scan.html'} for the full report.", found, sep="\n")
 
 # %% ../nbs/09_commands/09_cli.ipynb #5cf898e5
 def _label(args: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,6 +26,12 @@ from .classes import ClassAssessment, are_logits
 from .overall import describe_targets, overall_figures, site_answers
 from .parts import Subject, assess_part, assess_subjects
 from .quantity import QuantityAssessment
+from wmmd._audit.summary import (
+    describe_evidence,
+    describe_exception,
+    describe_size,
+    describe_unfair_sample,
+)
 from .verdict import SHIFT_TOLERANCE, Assessment
 from .._inputs.frames import as_numpy, as_pandas, check_indexes
 from .._inputs.groups import natural_key
@@ -92,7 +98,7 @@ def _threshold(score: Tensor, positives: int, given: float | None) -> tuple[floa
     nearest = (flagged[: max(1, len(levels) - 1)] - positives).abs().argmin()
     return float(levels[nearest]), (
         f" The scores run from {low:g} to {high:g}, so the usual {usual:g} would not divide them. This"
-        " threshold flags about as many rows as have that label; give your own for the accuracies."
+        " threshold flags about as many rows as have that label; give your own threshold to change the accuracies."
     )
 
 # %% ../../nbs/08_audit/06_any_scores.ipynb #865cff48
@@ -196,7 +202,7 @@ def _of_classes(scores: Tensor, columns: list, labels: Labels, options: AuditOpt
             raise Question(f"The scores seem to be in another order than the classes. {_RENAME}")
         if len(columns) == 1 and not high:  # the names say one class, and the scores the other
             labels = replace(labels, roles=replace(labels.roles, has_positive=False))
-        notes.append(f"The scores run against the labels: {classes[high]!r} is scored lower.")
+        notes.append(f"The scores seem to be reversed: {classes[high]!r} is scored lower.")
     return Subject(labels, scores, predicted, notes=notes)
 
 # %% ../../nbs/08_audit/06_any_scores.ipynb #92ef37c4
@@ -280,11 +286,22 @@ class Audit(Assessment):
     """How a model's scores depend on the auxiliary label, and what that costs.
 
     `cells` has a row for each label and group. `gap` is the shift of the cell that the summary
-    leads with, positive if a class is scored higher in the groups where it is common. `kind` says
-    whether a leak is mainly a "shortcut" or "separation", or "undecided". With several labels or
+    leads with, positive if a class is scored higher in the groups where it is common. Where the scores
+    depend on aux, `size` is "slight", "moderate" or "gross", and `kind` says whether that is mainly a
+    "shortcut" or "separation", or "undecided". With several labels or
     additive aux columns, `parts` has the audit of each, and the figures are those of the worst.
     With one group, the verdict is "unclear", and the summary is about `overall`.
     """
+
+    @cached_property
+    def summary(self) -> str:
+        """The verdict in a few sentences or, for one site, the performance there."""
+        if self.is_one_site:
+            *said, _ = site_answers(self).values()
+            return " ".join(sentence for answer in said for sentence in answer)
+        worst = self.parts.get(self.worst_part, self)
+        size = describe_size(worst), *describe_exception(worst)
+        return " ".join([*size, *describe_evidence(self), *describe_targets(worst)])
 
     @property
     def overall(self) -> pd.DataFrame:
@@ -298,11 +315,18 @@ class Audit(Assessment):
 
     def as_json(self) -> dict[str, Any]:
         overall = self.overall.reset_index().to_dict("records")
-        return super().as_json() | {"overall": overall, "targets": dict(self.targets)}
+        return super().as_json() | {
+            "summary": self.summary,
+            "overall": overall,
+            "targets": dict(self.targets),
+        }
+
+    def __repr__(self) -> str:
+        return f"Audit(verdict={self.verdict!r}, summary={self.summary!r})"
 
     def plot(self) -> "Figure":
         """Each group's shift, with its interval, in a panel for each class. One site gets its calibration."""
-        from wmmd._audit.page import overview_chart, site_chart
+        from wmmd._audit.charts import overview_chart, site_chart
 
         return site_chart(self) if self.is_one_site else overview_chart(self)
 
@@ -364,17 +388,6 @@ def _targets(options: AuditOptions, labels: Labels) -> tuple[tuple[str, float], 
     return tuple(targets)
 
 
-def _with_overall(found: Assessment) -> Assessment:
-    """The audit, with a summary that speaks of its targets and, for one site, of its performance."""
-    if found.is_one_site:
-        *said, _ = site_answers(found).values()
-        summary = " ".join(sentence for answer in said for sentence in answer)
-    else:
-        summary = " ".join([found.summary, *describe_targets(found)])
-    parts = {name: _with_overall(part) for name, part in found.parts.items()}
-    return replace(found, summary=summary, parts=parts)
-
-
 def _assess_with_notes(options: AuditOptions, part: Subject, looks: int) -> Assessment:
     aux, groups = _in_natural_order(part.labels.aux, part.labels.group_names)
     ordered = part._replace(labels=replace(part.labels, aux=aux, group_names=groups))
@@ -382,12 +395,12 @@ def _assess_with_notes(options: AuditOptions, part: Subject, looks: int) -> Asse
     found = replace(assess_part(ordered, looks, options.seed, options.tolerance), targets=targets)
     cautions = list(found.cautions)
     if missing := int((aux < 0).sum()):
-        cautions.insert(0, f"{missing:,} rows have no {found.roles.aux}, and are in no cell.")
-    if not found.has_fair_sample():
-        cautions.append(
-            f"The rows whose {found.roles.aux} is known are scored unlike the others of their class. They"
-            " are no fair sample, so the verdict may mislead."
+        cautions.insert(
+            0,
+            f"{missing:,} rows have no {found.roles.aux}, so the figures by group leave them out.",
         )
+    if not found.has_fair_sample():
+        cautions.append(describe_unfair_sample(found.roles.aux))
     return replace(found, notes=(*part.notes, *cautions), cautions=tuple(cautions))
 
 # %% ../../nbs/08_audit/06_any_scores.ipynb #35931aca
@@ -405,10 +418,10 @@ def audit_named(
         labels = with_aux_mode(subject.labels, options.aux_mode, Labels.check_size)
         labels.check_size()
         subjects.append(subject._replace(labels=labels))
-    found = _with_overall(assess_subjects(subjects, partial(_assess_with_notes, options)))
+    found = assess_subjects(subjects, partial(_assess_with_notes, options))
     rows = each[0]
-    counted = f"{len(rows):,} rows, taken as independent."
-    if rows.unit is not None:
+    counted = f"{len(rows):,} rows."
+    if rows.unit is not None and rows.roles.units != "rows":
         counted = f"{len(rows):,} rows of {rows.unit_count:,} {rows.roles.units}."
     of_aux = dict.fromkeys(note for subject in subjects for note in subject.labels.notes)
     cautions = (*of_aux, *found.cautions)

@@ -228,5 +228,5 @@ def read_candidates(
     }
     notes = [f"{what}: {list_names(names, 20)}." for what, names in lists.items() if names]
     if not candidates:
-        raise ValueError(" ".join(["no candidate is left to scan.", *notes]))
+        raise ValueError(" ".join(["no column is left to scan.", *notes]))
     return candidates, notes

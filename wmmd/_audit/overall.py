@@ -205,7 +205,8 @@ def _steps(found: Assessment, figures: dict[str, Interval]) -> list[str]:
         figures[name].high < aim for name, aim in found.targets if not labels.is_quantity
     ):
         steps.append(
-            "Adjust the model to this site with wmmd adapt, and then check it on other rows."
+            "Recalibrate the model for this site with wmmd adapt, and check it on other rows. If it"
+            " was adapted already, it needs more labelled rows."
         )
     if not found.targets:
         more = f"{3 * labels.unit_count:,} more labelled {labels.roles.units}"

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from .classes import audit_scores
 from .quantity import audit_quantity
-from .verdict import SHIFT_TOLERANCE, Assessment, describe_share
+from .summary import describe_groups
+from .verdict import GROSS, SHIFT_TOLERANCE, Assessment
 from .._inputs.groups import quantile_bins
 from .._inputs.labels import MAX_CELLS, Labels, Roles, encode
 from .._inputs.values import list_names
@@ -85,15 +86,15 @@ def _of_one_model(found: Assessment, labels: Labels, scores: Tensor) -> Assessme
     if np.isnan(share.estimate):
         return found
     allowed = found.tolerance**2 / (1 + found.tolerance**2)
-    said = "The table pools the folds' models, whose leaks cancel."
-    summary = " ".join([*describe_share(share, labels.roles, in_folds=True), said])
     if found.verdict != "leaks" and share.low > 0 and share.estimate > allowed / 2:
-        found = replace(found, verdict="leaks", kind="shortcut", summary=summary)
+        found = replace(found, verdict="leaks", kind="shortcut")
     elif found.verdict == "clear" and share.high > allowed:
-        found = replace(found, verdict="unclear", summary=summary)
-    elif pooled := describe_share(found.variance_share, labels.roles):
-        found = replace(found, summary=found.summary.replace(pooled[0], summary))
-    return replace(found, variance_share=share)
+        found = replace(found, verdict="unclear")
+    remark = (
+        "The share is that of one fitted model. The figures for each group pool the models of all"
+        " folds, and may look better."
+    )
+    return replace(found, variance_share=share, remarks=(remark,))
 
 # %% ../../nbs/08_audit/05_parts.ipynb #8dae85da
 def assess_part(
@@ -108,16 +109,21 @@ def assess_part(
             found = audit_scores(
                 part.scores, part.predicted, labels, seed, tolerance, looks, training
             )
-        return found if labels.fold is None else _of_one_model(found, labels, part.scores)
+        if labels.fold is not None:
+            found = _of_one_model(found, labels, part.scores)
+        if found.kind == "undecided" and found.variance_share.low >= GROSS:
+            found = replace(found, kind="shortcut")
+        return found
 
     found = under(part.labels, part.training)
     for finer in _in_finer_bins(part.labels) if found.verdict == "clear" else ():
         if _is_sure_leak(hidden := under(finer), looks):
-            summary = (
-                f"The bins in the table hide a leak, which shows with {finer.roles.aux} in"
-                f" {finer.groups} bins. {hidden.summary}"
+            remark = (
+                f"The bins in the table hide this. It shows with {finer.roles.aux} in"
+                f" {finer.groups} bins."
             )
-            found = replace(found, verdict="leaks", summary=summary, kind=hidden.kind)
+            remarks = (remark, *describe_groups(hidden), *hidden.remarks)
+            found = replace(found, verdict="leaks", remarks=remarks, kind=hidden.kind)
             return replace(
                 found, gap=hidden.gap, test=hidden.test, variance_share=hidden.variance_share
             )
@@ -134,12 +140,16 @@ def _given_the_others(subject: Subject) -> str:
         shares[alone.roles.aux] = max(0, Contrasts(columns[k], given).share(z))
     ranked = sorted(shares, key=lambda name: -shares[name])
     return (
-        f"Given {labels.roles.label} and the other columns, the share of the scores' variance that each"
-        f" explains is: {list_names([f'{name} {shares[name]:.0%}' for name in ranked], 10)}."
+        f"Beyond {labels.roles.label} and the other columns, each explains this much of the variation in"
+        f" the scores: {list_names([f'{name} {shares[name]:.0%}' for name in ranked], 10)}."
     )
 
 # %% ../../nbs/08_audit/05_parts.ipynb #cce6bb61
-_OUTCOMES = {"leaks": "A leak shows", "unclear": "It is unclear", "clear": "It is clear"}
+_OUTCOMES = {
+    "leaks": "A dependence was found",
+    "unclear": "The rows are too few to tell",
+    "clear": "There is no dependence",
+}
 
 
 def _by_verdict(parts: dict[str, Assessment]) -> list[str]:
@@ -158,11 +168,10 @@ def _gravity(part: Assessment) -> tuple[int, float, float]:
 
 def _combined(parts: dict[str, Assessment], roles: Roles, more: Sequence[str]) -> Assessment:
     worst = max(parts.values(), key=_gravity)
-    sentences = [*_by_verdict(parts), "These verdicts hold together, at 5%.", *more]
     cells = pd.concat({name: part.cells for name, part in parts.items()}, names=["part"])
     return replace(
         worst,
-        summary=" ".join(sentences if worst.verdict == "clear" else [*sentences, worst.summary]),
+        remarks=(*worst.remarks, *_by_verdict(parts), *more),
         cells=cells.reset_index("part").reset_index(drop=True),
         roles=roles,
         notes=tuple(dict.fromkeys(note for part in parts.values() for note in part.notes)),
@@ -178,7 +187,7 @@ def _with_columns_named(crossed: Assessment, subject: Subject, assess: _Assess) 
     columns = _by_column(subject)
     alone = {column.labels.roles.aux: assess(column, len(columns)) for column in columns}
     said = ["Each column was also audited alone.", *_by_verdict(alone), _given_the_others(subject)]
-    return replace(crossed, summary=" ".join([crossed.summary, *said]))
+    return replace(crossed, remarks=(*crossed.remarks, *said))
 
 
 def assess_subjects(subjects: Sequence[Subject], assess: _Assess = assess_part) -> Assessment:

@@ -17,20 +17,14 @@ from torch import Tensor
 
 from .effects import Shifts
 from wmmd._audit.verdict import (
-    KINDS,
     SHIFT_TOLERANCE,
     Assessment,
     AuditedRows,
     Findings,
     assess_cells,
     cell_findings,
-    describe_share,
-    describe_small_groups,
-    describe_verdict,
-    short_cells,
 )
-from .._inputs.labels import Labels, Roles
-from .._inputs.values import list_names
+from .._inputs.labels import Labels
 from .._search.additive import indicators
 from .._search.contrasts import Contrasts, bands, normal_scores, overlap_notes, variance_share
 from ..method.invariance import MIN_UNITS, Clusters
@@ -168,52 +162,6 @@ def _leading_group(cells: pd.DataFrame) -> pd.Series | None:
     higher_wins_a_tie = 1e-9 * np.sign(cells["shift"][sureness.index])
     return cells.loc[(sureness + higher_wins_a_tie).idxmax()] if len(sureness) else None
 
-
-def _describe(cell: pd.Series, roles: Roles) -> str:
-    who = f"The {cell['units']:,} {roles.units} with {roles.aux} = {cell['aux']}"
-    interval = f"95% interval {cell['low']:+.2f} to {cell['high']:+.2f}"
-    if cell["shape_differs"]:
-        return (
-            f"{who} differ from the others in their spread, or over a part of the range of"
-            f" {roles.label}. Their mean shift is {cell['shift']:+.2f} standard deviations ({interval})."
-        )
-    return (
-        f"{who} are shifted by {cell['shift']:+.2f} standard deviations ({interval}), or by"
-        f" {cell['offset']:+.3g} in the units of the scores, from others of the same {roles.label}."
-    )
-
-
-_KINDS = {
-    "shortcut": "This is a shortcut: a group is scored higher than others with the same label.",
-    "separation": "This is mainly no shortcut: the scores follow the label more closely in one group,"
-    " which no shortcut removal mends.",
-    "undecided": KINDS["undecided"],
-}
-
-
-def _summary(found: Findings, roles: Roles) -> str:
-    cells, tolerance = found.cells, found.tolerance
-    if found.test is None:
-        return f"Can't tell: no two values of {roles.aux} share a range of {roles.label}."
-    clear = (
-        f"Among {roles.units} with the same {roles.label}, no {roles.aux} shifts the scores by"
-        f" more than the tolerance of {tolerance:g} standard deviations, with 95% confidence."
-    )
-    opening = clear if found.verdict == "clear" else describe_verdict(found, roles)
-    sentences = [opening, *describe_share(found.variance_share, roles)]
-    if found.verdict != "clear" and (cell := _leading_group(cells)) is not None:
-        sentences.append(_describe(cell, roles))
-        others = cells[cells["verdict"] == "leaks"].drop(cell.name, errors="ignore")
-        if len(others) and len(cells) > 2:
-            sentences.append(f"Also set apart: {list_names(others['aux'].tolist())}.")
-    if found.verdict == "unclear" and short_cells(cells).any():
-        sentences.append(describe_small_groups(cells, roles))
-    if found.kind:
-        sentences.append(_KINDS[found.kind])
-    return " ".join(
-        [*sentences, f"A test over all groups gives p = {max(0.001, found.test.pvalue):.3f}."]
-    )
-
 # %% ../../nbs/08_audit/04_quantity.ipynb #3a349a5d
 @dataclass(frozen=True, kw_only=True, repr=False)
 class QuantityAssessment(Assessment):
@@ -231,12 +179,6 @@ class QuantityAssessment(Assessment):
 
     def leading_cell(self) -> pd.Series | None:
         return _leading_group(self.cells)
-
-    def who(self, cell: pd.Series) -> str:
-        return f"{self.roles.units} with {self.roles.aux} = {cell['aux']}"
-
-    def consequence(self, cell: pd.Series) -> str:
-        return f"whose predictions are off by {cell['offset']:+.3g} from others of their {self.roles.label}"
 
     def as_json(self) -> dict[str, Any]:
         return super().as_json() | {
@@ -270,7 +212,6 @@ def audit_quantity(
     found, cell = replace(found, cells=cells, variance_share=share), _leading_group(cells)
     return QuantityAssessment(
         **vars(found),
-        summary=_summary(found, labels.roles),
         gap=(np.nan, np.nan, np.nan)
         if cell is None
         else (cell["shift"], cell["low"], cell["high"]),

@@ -8,7 +8,6 @@ __all__ = ['Tested', 'ADAPTED', 'proxy_features', 'leave_one_group_out', 'at_uns
 
 # %% ../../nbs/08_audit/13_report.ipynb #78d30a56
 import json
-import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,22 +23,24 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
+from tqdm import tqdm
 
-from .answers import Circumstances, Comparison, answers, by_part, worst_part
+from .answers import Answers, Circumstances, Comparison, answers, by_part
 from .any_scores import Audit
+from .charts import curve_chart, tradeoff_chart
 from .classes import ClassAssessment
+from .overall import site_answers
 from wmmd._audit.page import (
-    curve_chart,
-    render,
+    render_first_screen,
     render_page,
-    tradeoff_chart,
     with_version,
     write_page,
 )
-from .._inputs.labels import Labels
+from .summary import in_short, three_digits
+from .._inputs.labels import Labels, Roles
 from .._inputs.tables import write_table
 from .._inputs.values import list_names
-from .._plumbing.storage import atomic_folder, write_json
+from .._plumbing.storage import atomic_folder, hide_bar, write_json
 from .._search.contrasts import Contrasts, Interval, cell_contrasts
 from .._search.correction import OperatingPoint
 from ..method.metrics import auroc
@@ -136,13 +137,14 @@ def _site_figures(tested: Tested | None, labels: Labels) -> dict[str, float]:
 
 
 def at_unseen_sites(
-    attempt: _Attempt, models: Sequence[str], each: Sequence[Labels]
+    attempt: _Attempt, models: Sequence[str], each: Sequence[Labels], progress: bool = False
 ) -> pd.DataFrame:
     """A row for each site and model, and for each `label` if there are several."""
     records = []
-    for group, training, unseen in leave_one_group_out(each[0]):
+    turns = leave_one_group_out(each[0])
+    bar = tqdm(turns, "leaving out", each[0].groups, leave=False, disable=hide_bar(progress))
+    for group, training, unseen in bar:
         site = each[0].group_names[group]
-        logging.getLogger("wmmd").info("leaving out %s", site)
         for name in models:
             try:
                 with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -178,40 +180,43 @@ def side_by_side(table: pd.DataFrame, measure: str) -> pd.DataFrame:
 
 # %% ../../nbs/08_audit/13_report.ipynb #8f6b8e7a
 def _at_new_sites(
-    table: pd.DataFrame, model: str, units: str, point: OperatingPoint | None
+    table: pd.DataFrame, model: str, roles: Roles, point: OperatingPoint | None
 ) -> list[str]:
+    """A sentence on how the model did, and one on adapting it."""
     before, after = (table[table["model"] == name].set_index("unseen") for name in (model, ADAPTED))
-    shown = [*_OF_A_POSITIVE] if point else ["balanced_accuracy"]
-    sites = len(before)
-    said, changes = [f"Each of {sites} groups was left out of training in turn."], {}
-    for column in (c for c in ["auroc", *shown, "brier", "mean_absolute_error"] if c in table):
-        name, old, new = column.replace("_", " "), before[column].dropna(), after[column].dropna()
-        name, form = (
-            {"auroc": "AUROC", "brier": "Brier score"}.get(name, name),
-            ".0%" if column in shown else ".3g",
-        )
+    shares = [*_OF_A_POSITIVE] if point else ["balanced_accuracy"]
+    figures, changes = [], {}
+    for column in (c for c in ["auroc", *shares, "brier", "mean_absolute_error"] if c in table):
+        name = {"auroc": "AUROC", "brier": "Brier score"}.get(column, column.replace("_", " "))
+        old, new = before[column].dropna(), after[column].dropna()
+        form = ".0%" if column in shares else three_digits(before[column].mean())
         if len(old) and column != "brier":
-            said.append(
-                f"The {name} there averaged {old.mean():{form}}, and ran from {old.min():{form}} to {old.max():{form}}."
-            )
+            figures.append(f"{name} {old.mean():{form}} ({old.min():{form}} to {old.max():{form}})")
         if len(new):
-            changes[
+            change = (
                 f"the {name} from {before[column][new.index].mean():{form}} to {new.mean():{form}}"
-            ] = len(new)
+            )
+            changes[change] = len(new)
+    outcome = f"averaged {list_names(figures)}" if figures else "could not be tested"
+    said = f"At a {roles.aux} that was left out of training, the model {outcome}."
     if not changes:
-        return [*said, f"None had enough {units} to try adapting."]
-    where = "" if (count := max(changes.values())) == sites else f" at the {count} that had enough"
+        return [said, f"None had enough {roles.units} to try adapting."]
+    where = (
+        ""
+        if (count := max(changes.values())) == len(before)
+        else f" at the {count} that had enough"
+    )
     return [
-        *said,
-        f"Adapting with up to 100 labelled {units}{where} changed {list_names(list(changes))}.",
+        said,
+        f"Adapting with up to 100 labelled {roles.units}{where} changed {list_names(list(changes))}.",
     ]
 
 
 def describe_unseen(
-    table: pd.DataFrame | None, model: str, units: str, point: OperatingPoint | None
+    table: pd.DataFrame | None, model: str, roles: Roles, point: OperatingPoint | None
 ) -> list[str]:
     said = {
-        label: _at_new_sites(own, model, units, point)
+        label: _at_new_sites(own, model, roles, point)
         for label, own in _per_label(table).items()
         if own["unseen"].nunique() > 2
     }
@@ -230,9 +235,6 @@ def _to_ask_about(carriers: pd.DataFrame | None, reliance: pd.DataFrame | None) 
     return both[both >= _WORTH_ASKING].nlargest(3).index.tolist()
 
 # %% ../../nbs/08_audit/13_report.ipynb #83bcfd29
-_CARD = """<div class="tex2jax_ignore mathjax_ignore">{{ first_screen(answers) }}{{ table(overview) }}</div>"""
-
-
 @dataclass(frozen=True)
 class Report:
     """What a fit or an audit found. The last of `audits` is the model in question."""
@@ -255,36 +257,46 @@ class Report:
     predictions: pd.DataFrame | None = None  # of each row that was tested
     settings: dict[str, str] = field(default_factory=dict)  # that would make it again
     sample_caution: str | None = None  # if the rows with an aux are no fair sample
+    cautions: Sequence[str] = ()  # whatever else makes the figures doubtful
+    is_ours: bool = False  # the scores are in the form that `wmmd predict` writes
 
     @property
     def subject(self) -> Audit:
         return list(self.audits.values())[-1]
 
     @cached_property
-    def _comparisons(self) -> dict[str, Comparison]:
-        return {part: Comparison.of(own, self.point) for part, own in by_part(self.audits).items()}
-
-    @property
     def comparison(self) -> list[str]:
         """What the model gained and lost against the baselines."""
-        each = {p: [*c.removal, *c.cost, *c.leads.values()] for p, c in self._comparisons.items()}
+        each = {
+            part: Comparison(own, self.point).sentences()
+            for part, own in by_part(self.audits).items()
+        }
         return each.get("", [f"For {part}: {' '.join(own)}" for part, own in each.items() if own])
 
-    @cached_property
-    def answers(self) -> dict[str, list[str]]:
-        """The first screen: each question, and the sentences that answer it."""
+    def opening(self) -> Answers:
+        """What the first screen is made of."""
+        found = self.subject
         known = Circumstances(
             is_fit=len(self.audits) > 1 or self.candidates is not None,
+            is_ours=self.is_ours,
             untested=self.untested,
             at_new_sites=describe_unseen(
-                self.unseen, list(self.audits)[-1], self.subject.roles.units, self.point
+                self.unseen, list(self.audits)[-1], found.roles, self.point
             ),
             sample_caution=self.sample_caution,
+            cautions=self.cautions,
             suspects=_to_ask_about(self.carriers, self.reliance),
             is_held_back=self.candidates is not None
             and (self.tradeoff is None or self.strength < 1),
         )
-        return answers(self.subject, known, self._comparisons[worst_part(self.subject)])
+        return answers(found, known, Comparison(by_part(self.audits)[found.worst_part], self.point))
+
+    @cached_property
+    def answers(self) -> dict[str, list[str]]:
+        """Each question, and the sentences that answer it."""
+        return (
+            site_answers(self.subject) if self.subject.is_one_site else self.opening().by_question()
+        )
 
     def numbered(self, numbers: np.ndarray) -> "Report":
         """With the rows of `predictions` under these numbers."""
@@ -298,7 +310,11 @@ class Report:
         write_page(path, _report_page(self))
 
     def _repr_html_(self) -> str:
-        return render(_CARD, answers=self.answers, overview=_readable_overview(self))
+        return (
+            self.subject._repr_html_()
+            if self.subject.is_one_site
+            else render_first_screen(self.audits, self.opening())
+        )
 
     def overview(self) -> pd.DataFrame:
         """A line of figures for each model, in each part."""
@@ -335,12 +351,12 @@ def _readable_overview(report: Report) -> pd.DataFrame:
     if report.point:  # every model has the same target, so these can be compared
         for measure in ("sensitivity", "specificity"):
             table[measure] = [_overall(found, measure) for found in audits]
-    table["variance explained"] = [
+    table["variation explained"] = [
         "–" if np.isnan(estimate) else f"{max(0, estimate):.1%} ({low:.1%}–{high:.1%})"
         for estimate, low, high in (found.variance_share for found in audits)
     ]
-    table["verdict"] = [f"{a.verdict}: {a.kind}" if a.kind else a.verdict for a in audits]
-    return table.dropna(axis=1, how="all")
+    table[f"depends on {report.subject.roles.aux}?"] = [in_short(found) for found in audits]
+    return table
 
 # %% ../../nbs/08_audit/13_report.ipynb #5b71a002
 _MAX_RELIED = 10  # columns on the page
@@ -351,7 +367,9 @@ def _report_page(report: Report) -> str:
     chosen = []
     if candidates is not None and "chosen" in candidates:
         chosen = np.flatnonzero(candidates["chosen"]).tolist()
-        candidates = candidates.drop(columns="chosen")
+        candidates = candidates.drop(columns="chosen").rename(
+            columns=lambda name: name.replace("_", " ")
+        )
     proxies = report.carriers
     if proxies is not None:
         shares = {name: proxies[name].map("{:.0%}".format) for name in ("values", "gaps")}
@@ -364,8 +382,8 @@ def _report_page(report: Report) -> str:
         report.subject,
         report.notes,
         report.audits,
-        answers=report.answers,
-        comparison=report.comparison if report.subject.parts else [],
+        None if report.subject.is_one_site else report.opening(),
+        comparison=report.comparison,
         overview=_readable_overview(report),
         reliance=relied,
         settings=report.settings,
@@ -390,6 +408,10 @@ def _metrics(report: Report) -> dict:
         "verdict": report.subject.verdict,
         "summary": report.subject.summary,
         "kind": report.subject.kind,
+        "size": report.subject.size,
+        "cautions": list(report.subject.cautions)
+        if report.subject.is_one_site
+        else report.opening().cautions,
         "answers": report.answers,
         "variance_share_in_a_fold": (
             report.subject.variance_share if is_folded else Interval()

@@ -108,7 +108,7 @@ def scan_named(
             tables[labels.roles.label] = suspect_table(own, labels, columns, generator, len(each))
         notes += left_out
     if any((own["verdict"] == "shortcut").sum() >= MAX_SUSPECTS for own in tables.values()):
-        notes.append(f"Effects are adjusted for no more than {MAX_SUSPECTS} suspects.")
+        notes.append(f"Each effect is adjusted for no more than {MAX_SUSPECTS} suspects.")
     table = by_effect(pd.concat(tables, names=["label"]).reset_index("label", drop=len(each) == 1))
     gives_away = table.index.isin(table.index[table["link"] > GIVES_AWAY])
     removable = table["kind"][(table["verdict"] == "shortcut") & ~gives_away]

@@ -239,28 +239,28 @@ def _describe(table: pd.DataFrame) -> str:
     if found.empty:
         loosest = table["effect_high"].idxmax()
         said = [
-            "No shortcut shows. The most that a column may explain of the"
+            "No shortcut was found. The most that a column may explain of the"
             f" scores' variance is {table['effect_high'].max():.1%}, for {loosest}. A shortcut that"
             " none of them records would not show here."
         ]
     else:
         first = found.iloc[0]
         said = [
-            f"The scores lean on {first.name}. Among rows with one label it explains"
+            f"The scores depend on {first.name}. Among rows with the same label it explains"
             f" {first['effect']:.1%} ({first['effect_low']:.1%} to {first['effect_high']:.1%}) of their"
             f" variance, and it explains {first['link']:.1%} of the label's."
         ]
         if len(found) > 1:
-            said.append(f"Given the other suspects, they also depend on {_names(found[1:])}.")
+            said.append(f"Apart from that, they also depend on {_names(found[1:])}.")
         for name, proxies in table.dropna(subset="proxy_of").groupby("proxy_of", sort=False):
-            said.append(f"A proxy for {name}, with no effect shown beyond it: {_names(proxies)}.")
+            said.append(f"A proxy for {name}, with no clear effect of its own: {_names(proxies)}.")
         said.append(
             "A real cause, such as age, looks the same as a shortcut. Remove only what should not count."
         )
     if len(confounded := table[table["link"] > GIVES_AWAY]):
         said.append(
-            f"The label can all but be read from {_names(confounded)}. If that is a site or a device, the model"
-            " may rest on it wholly, and only rows that break the link can show or mend that."
+            f"The label can almost be read from {_names(confounded)}. If that is a site or a device,"
+            " the model may depend on it entirely. To check or fix that, add rows that break the link."
         )
     return " ".join(said)
 

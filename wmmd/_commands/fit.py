@@ -44,7 +44,7 @@ from .._estimators.base import each_label, replacing_model
 from .._estimators.classifier import InvariantClassifier, validate_parameters
 from .._estimators.finetune import JobFolder
 from .._estimators.regressor import InvariantRegressor, regression_method
-from .._inputs.columns import report_mismatches
+from .._inputs.columns import UNUSUAL_INPUTS, report_mismatches
 from .._inputs.encoders import EncoderFeaturiser, ImageFeaturiser, encoder_featuriser
 from .._inputs.frames import take_rows
 from .._inputs.images import survey
@@ -132,7 +132,7 @@ def _unseen(model: Any, inputs: Inputs, each: Sequence[Labels]) -> tuple[pd.Data
         fitted[name] = models[name].set_params(allow_mismatch=True)
         return tested
 
-    table = at_unseen_sites(attempt, [*models, ADAPTED], each)
+    table = at_unseen_sites(attempt, [*models, ADAPTED], each, model.verbose)
     failed = table[(table["note"] != "") & (table["model"] != ADAPTED)].drop_duplicates(
         ["unseen", "model"]
     )
@@ -141,7 +141,9 @@ def _unseen(model: Any, inputs: Inputs, each: Sequence[Labels]) -> tuple[pd.Data
     ]
     notes += labelled_notes([own.roles.label for own in each], list(map(_one_class_notes, each)))
     if each[0].groups == 2:
-        notes.append("Leaving one of two groups out leaves one, so every such model is plain.")
+        notes.append(
+            "Leaving one of two groups out leaves one, so no shortcut could be removed in that test."
+        )
     return table, notes
 
 
@@ -220,7 +222,7 @@ def _write(request: Request, model: Any, report: Report) -> None:
         discard_jobs(model.finetune.keys, model.finetune.folder)
 
 # %% ../../nbs/09_commands/04_fit.ipynb #8f78842d
-def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
+def fit_table(request: Request, tell: Callable[[list[str]], object] = str) -> Report:
     """Train, test, and write the model, its report, metrics and test predictions to `request.out`.
 
     Before the work starts, `tell` gets the notes on how the table was read.
@@ -232,10 +234,14 @@ def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
     each, encoder = _checked(data, model, plan), request_encoder(data)
     request, notes, numbers = data.request, data.reading.notes, data.table.index
     del data  # the text of a large table outweighs its numbers
-    with exclusive(request.out), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The label can be read from")  # the user has kept it
-        tell("\n".join([*notes, ""]))
-        inputs = encoded(encoder, raw, plan.final == TEST, request.progress)
+    with exclusive(request.out):
+        tell(notes)
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.filterwarnings("always", UNUSUAL_INPUTS)
+            inputs = encoded(encoder, raw, plan.final == TEST, request.progress)
+        for warning in heard:  # they may name files, which a report must not
+            warnings.warn(warning.message, stacklevel=2)
+        is_unusual = any(str(own.message).startswith(UNUSUAL_INPUTS) for own in heard)
         model = twin_for(model, each, inputs.encoder)
         report = run_study(model, inputs, each, plan, is_from_sheet=bool(request.aux_file))
         command = {"command": request.command_line} if request.command_line else {}
@@ -243,7 +249,10 @@ def fit_table(request: Request, tell: Callable[[str], object] = str) -> Report:
             report,
             title=f"{report.title}: {request.table.name}",
             notes=notes + report.notes,
+            cautions=[f"{UNUSUAL_INPUTS}. wmmd predict names them."] * is_unusual
+            + [*report.cautions],
             settings=report.settings | command,
+            untested=0 if request.split else report.untested,  # folds take no --split
         )
         if request.image and len(each) == 1 and not each[0].is_quantity:
             mistakes = _worst_mistakes(report.subject, plan.test, inputs, numbers)

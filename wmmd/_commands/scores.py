@@ -132,6 +132,8 @@ def audit_table(
         max_error,
     )
     found = audit_named(values, columns, data.with_copies(values).each, options, data.reading)
-    return Report(
-        found.question(f"the scores in {request.table.name}"), {"model": found}, list(found.notes)
+    is_ours = any(str(name).startswith("prediction") for name in data.table) and all(
+        str(name).startswith(("p_", "prediction")) for name in columns
     )
+    title = found.question(f"the scores in {request.table.name}")
+    return Report(title, {"model": found}, list(found.notes), is_ours=is_ours)

@@ -22,16 +22,17 @@ from torch import Tensor
 from .._audit.any_scores import Audit, as_audit
 from .._audit.parts import Subject, assess_part, assess_subjects, parts_of
 from .._audit.report import Report, Tested, proxy_features
+from .._audit.summary import describe_unfair_sample
 from .table import joint_strata
 from wmmd._estimators.arguments import (
     Arguments,
     class_shares,
     for_each_label,
-    labelled_notes,
     operating_point,
     read_arguments,
 )
 from wmmd._estimators.base import (
+    STILL_DEPENDS,
     Prediction,
     each_label,
     label_names,
@@ -134,8 +135,8 @@ def _check_classes(training: Labels) -> None:
         raise ValueError(f"no training row has the label {absent[0]!r}")
 
 # %% ../../nbs/09_commands/03_study.ipynb #a086db35
-def check_training(model: Any, plan: Plan, labels: Labels) -> list[str]:
-    """Refuse training rows that the model can't use, and note any new site among the test rows."""
+def check_training(model: Any, plan: Plan, labels: Labels) -> None:
+    """Refuse training rows that the model can't use."""
     labels.check_comparable()
     for split in [*(plan.splits if plan.is_folded else []), plan.final]:
         training = _without_empty_groups(labels[labels.has_label & torch.tensor(split != TEST)])
@@ -143,13 +144,17 @@ def check_training(model: Any, plan: Plan, labels: Labels) -> list[str]:
         if not training.groups:
             raise ValueError("aux has no values in the training rows")
         if not labels.is_quantity and training.groups > 1:
-            with warnings.catch_warnings(action="ignore"):  # the fit will give them
-                method_named(model.method).check(training, None)
+            method_named(model.method).check(training, None)  # the fit will give its warnings
     if getattr(model, "class_prior", None) is not None:
         class_shares(model.class_prior, training)
-    new = [str(name) for name in labels.group_names if name not in training.group_names]
-    caution = "Invariance to the known ones need not help there."
-    return [f"Training has no rows from {list_names(new)}. {caution}"] if new else []
+
+
+def _new_sites(each: Sequence[Labels], plan: Plan) -> list[str]:
+    labels = each[0]
+    known = _without_empty_groups(labels[torch.tensor(plan.final != TEST)]).group_names
+    if not (new := [str(name) for name in labels.group_names if name not in known]):
+        return []
+    return [f"Training has no rows from {list_names(new)}, so the model may do worse there."]
 
 # %% ../../nbs/09_commands/03_study.ipynb #0c35e870
 def with_aux_settled(model: Any, plan: Plan, each: list[Labels]) -> list[Labels]:
@@ -177,9 +182,9 @@ def _positive_notes(each: Sequence[Labels], reading: Reading) -> list[str]:
 def check_labels(model: Any, plan: Plan, each: Sequence[Labels], reading: Reading) -> list[str]:
     """Check the training rows of every label, and return the notes on them."""
     names = [labels.roles.label for labels in each]
-    of_sites = for_each_label(names, lambda k: check_training(model, plan, each[k]))
+    for_each_label(names, lambda k: check_training(model, plan, each[k]))
     of_aux = dict.fromkeys(note for labels in each for note in labels.notes)
-    return [*_positive_notes(each, reading), *of_aux, *labelled_notes(names, of_sites)]
+    return [*_positive_notes(each, reading), *of_aux]
 
 # %% ../../nbs/09_commands/03_study.ipynb #5ef5f97c
 def _for_model(each: Sequence[Labels]) -> list[Labels]:
@@ -211,7 +216,7 @@ def _as_aux(labels: Labels) -> pd.Series | pd.DataFrame:
     named = pd.Categorical.from_codes
     if labels.is_additive:
         return pd.DataFrame({name: named(aux, groups) for name, aux, groups in labels.columns})
-    return pd.Series(named(labels.aux, labels.group_names))
+    return pd.Series(named(labels.aux, labels.group_names), name=labels.roles.aux)
 
 # %% ../../nbs/09_commands/03_study.ipynb #22e22af2
 def twin_for(model: Any, each: Sequence[Labels], encoder: Any) -> Any:
@@ -355,8 +360,8 @@ def _how_tested(plan: Plan) -> str:
     if not plan.is_folded:
         return "The scores are those of the test rows, on which nothing was trained or chosen."
     return (
-        f"Every row was tested once, in {len(plan.splits)} folds, by a model that never saw it or its"
-        " unit. The final model was then fitted on all rows."
+        f"Every row was tested once, in {len(plan.splits)} folds, by a model that saw neither it nor"
+        " any row that belongs with it. The final model was then fitted on all rows."
     )
 
 # %% ../../nbs/09_commands/03_study.ipynb #f3442d1f
@@ -367,7 +372,11 @@ def _threshold(model: Any, each: Sequence[Labels]) -> dict[str, str]:
             positive = labels.class_names[labels.roles.positive]
             p = decision_threshold(member, list(member.classes_).index(positive))
             rules.append(f"{p:.3f} for {labels.roles.label if len(each) > 1 else positive}")
-    why = "the usual one" if model.method.lower() == "plain" else "set to serve the worst group"
+    why = (
+        "the usual one"
+        if model.method.lower() == "plain"
+        else "set to make the lowest accuracy of any group as high as possible"
+    )
     if point := operating_point(model):
         why = f"set for a {point.measure} of {point.target:g}"
     return {"threshold": f"a probability of {', '.join(rules)}, {why}"} if rules else {}
@@ -409,7 +418,8 @@ def _about_columns(
     if not plan.is_folded:
         found = mismatches(model, take_rows(as_numpy(X), plan.test))
         if names := [str(one.column) for one in found if one.excess > _WORTH_SAYING]:
-            notes.append(f"The test rows are unlike the training rows in {list_names(names)}.")
+            unlike = f"The test rows are unlike the training rows in {list_names(names)}. Check how they were recorded."
+            report = replace(report, cautions=[*report.cautions, unlike])
     if isinstance(frame, pd.DataFrame) and frame.columns.is_unique:
         report = replace(report, carriers=_proxies(frame, each, torch.tensor(plan.final != TEST)))
         if frame.shape[1] <= MAX_SHUFFLED:
@@ -429,13 +439,23 @@ def _calibration_notes(model: Any) -> list[str]:
 
 # %% ../../nbs/09_commands/03_study.ipynb #f55e70ab
 def _sample_caution(audits: dict[str, Audit], aux: str, is_from_sheet: bool) -> str | None:
-    if is_from_sheet:
-        why = f"The {aux} labels came from wmmd label, which picks odd rows on purpose"
-    elif not all(found.has_fair_sample() for found in audits.values()):
-        why = f"The rows whose {aux} is known are scored unlike the others of their class"
-    else:
-        return None
-    return f"{why}. They are no fair sample, so the figures by {aux} may mislead."
+    is_fair = not is_from_sheet and all(found.has_fair_sample() for found in audits.values())
+    return None if is_fair else describe_unfair_sample(aux, is_from_sheet)
+
+
+def _cautions(heard: Sequence[warnings.WarningMessage], model: Any, found: Audit) -> list[str]:
+    """The warnings that the model has noted. Those of other libraries are given again."""
+    cautions = []
+    for warning in heard:
+        if (text := str(warning.message)) in model.notes_:
+            cautions.append(text)
+        elif STILL_DEPENDS not in text:
+            warnings.warn(warning.message, stacklevel=3)
+    if model.invariant_ is False and found.verdict != "leaks":  # or else the audit has said so
+        cautions.append(
+            f"On held-out training rows, the scores did still depend on {found.roles.aux}."
+        )
+    return list(dict.fromkeys(cautions))
 
 # %% ../../nbs/09_commands/03_study.ipynb #50a6176b
 def run_study(
@@ -443,19 +463,28 @@ def run_study(
 ) -> Report:
     """Test the model and its baselines, and leave it fitted."""
     unknown, aux = int((each[0].aux < 0).sum()), each[0].roles.aux
-    audits, notes = {}, [f"{unknown:,} rows have no aux, and are in no cell."] * bool(unknown)
-    for name, own in with_baselines(model).items():
-        logging.getLogger("wmmd").info("training %s", name)
+    notes = [f"{unknown:,} rows have no {aux}, so the figures by group leave them out."] * bool(
+        unknown
+    )
+    *baselines, (ours, _) = with_baselines(model).items()
+    logging.getLogger("wmmd").info(
+        "Training the model%s.", ", and others to compare it with" * bool(baselines)
+    )
+    audits = {}
+    for name, own in baselines:
         try:
-            tested = out_of_fold(own, inputs, each, plan)
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                tested = out_of_fold(own, inputs, each, plan)
         except ValueError as error:
-            if own is model:
-                raise
             notes.append(f"There is no {name} baseline: {error}")
         else:
             audits[name] = _audit(each, tested, plan, model.random_state)
-    if plan.is_folded:
-        _fit(model, inputs, each, plan.final)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always", UserWarning)
+        tested = out_of_fold(model, inputs, each, plan)
+        if plan.is_folded:
+            _fit(model, inputs, each, plan.final)
+    audits[ours] = _audit(each, tested, plan, model.random_state)
     removed = aux.replace(" × ", " + ") if each[0].is_additive else aux
     report = Report(
         f"Predicting {list_names([labels.roles.label for labels in each])} without {removed}",
@@ -470,6 +499,7 @@ def run_study(
         predictions=_prediction_table(each, tested, plan),
         settings={"seed": str(model.random_state), **_threshold(model, each)},
         sample_caution=_sample_caution(audits, aux, is_from_sheet),
+        cautions=[*_cautions(heard, model, audits[ours]), *_new_sites(each, plan)],
     )
     if model.encoder is not None:
         return report
@@ -521,7 +551,8 @@ def evaluate(
     X, y, aux, units, bins, missing : as for its `fit`.
     folds : how many parts the units are split into.
 
-    The result shows its `answers` in a notebook, and `save(path)` writes the whole page. `subject` is
+    In a notebook the result shows its first screen. `answers` has that in sentences, and
+    `save(path)` writes the whole page. `subject` is
     the model's audit, and `audits` has the baselines' too. `predictions` has each row's, by its position.
     """
     if not isinstance(estimator, InvariantClassifier | InvariantRegressor):
@@ -543,6 +574,8 @@ def evaluate(
         )
     model = twin_for(estimator, each, inputs.encoder or estimator.encoder)
     report = run_study(model, inputs, each, plan)
+    for caution in report.cautions:
+        warnings.warn(caution, stacklevel=2)
     notes = [f"{len(plan.final):,} rows.", *chosen, *checked, *report.notes]
     command = f"wmmd.evaluate({' '.join(repr(estimator).split())}, X, y, aux, folds={folds})"
     return replace(report, notes=notes, settings=report.settings | {"command": command}).numbered(

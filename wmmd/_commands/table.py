@@ -236,7 +236,7 @@ def _ask_of_straddling(data: LabelledTable, part: np.ndarray) -> None:
         if (sides > 1).any():
             data.reading.ask(
                 f"{(sides > 1).sum():,} rows, first row {(sides > 1).idxmax()}, share their {name} with"
-                f" rows in another split of {data.request.split!r}. Mend that column, or leave --split"
+                f" rows in another split of {data.request.split!r}. Fix that column, or leave --split"
                 " out. If the rows are independent, give --no-unit."
             )
 
@@ -317,12 +317,12 @@ def _ask_of_features(data: LabelledTable, columns: dict[str, Entries]) -> None:
     if names := [n for n, own in words.items() if len(own) <= rare and n not in data.request.keep]:
         first = words[names[0]]
         data.reading.ask(
-            f"In column {names[0]!r}, {first.iloc[0]!r} in row {first.index[0]} is not a number. Mend it,"
-            f" or give {_flags('--keep', names)} to count such cells as empty, or {_flags('--ignore', names)}."
+            f"In column {names[0]!r}, {first.iloc[0]!r} in row {first.index[0]} is not a number. Fix"
+            f" it, or give {_flags('--keep', names)} to count such cells as empty, or {_flags('--ignore', names)}."
         )
     if words:
         data.reading.say(
-            f"Words among numbers count as empty in {list_names(list(words), _MAX_NAMED)}."
+            f"Words were read as missing values in {list_names(list(words), _MAX_NAMED)}."
         )
 
 # %% ../../nbs/09_commands/02_table.ipynb #51fab858

@@ -314,7 +314,7 @@ def quantity_problem(data: Labels, aux_mode: str) -> Labels:
     notes = data.notes + overlap_notes(data, data.group_names)
     if len(data.group_names) > 1 and (missing := int((data.aux < 0).sum())):
         notes.append(
-            f"aux is missing in {missing:,} rows, which count only towards the label's loss."
+            f"aux is missing in {missing:,} rows, which help to predict the label, but not to remove the shortcut."
         )
     for note in notes:
         warnings.warn(note, stacklevel=3)

@@ -207,11 +207,9 @@ def _tested_on_given(
     are_few = figures["underpowered"] and 2 * (given.aux >= 0).sum() < len(given)
     if invariant is None or are_few or not is_fair_sample(own_class, given):
         invariant = None
-        outcome = (
-            "The given labels are too few, or no fair sample, to show that the shortcut is gone."
-        )
+        outcome = "The given labels are too few, or too unlike the other rows, to show that the shortcut is gone."
     selection = replace(result.selection, invariant=invariant)
-    note = f"The candidates' invariance test counted model-labelled rows. {outcome}"
+    note = f"The test of invariance included model-labelled rows. {outcome}"
     return replace(result, selection=selection, notes=[*result.notes, note])
 
 # %% ../../nbs/07_estimators/01_classifier.ipynb #56dc294c
@@ -369,7 +367,7 @@ class InvariantClassifier(ClassifierMixin, InvariantEstimator):
             self.n_features_in_ *= len(tuned.copies)
         elif self.finetune:
             self.notes_.append(
-                "Fine-tuning did not help on held-out rows: the encoder is as given."
+                "Fine-tuning did not help on held-out rows, so the encoder is as given."
             )
         self.classes_, self.class_prior_ = given.classes, prior.numpy()
         self.threshold_ = (

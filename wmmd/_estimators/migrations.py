@@ -25,7 +25,8 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from .._audit.any_scores import ClassAudit, QuantityAudit
-from .._audit.verdict import AuditedRows, describe_share
+from .._audit.classes import ScoreTables
+from .._audit.verdict import AuditedRows
 from wmmd._inputs.backbones import (
     Backbone,
     ImageEncoder,
@@ -137,7 +138,10 @@ class PooledImageFeaturiser(RoundedImageFeaturiser):
         try:
             check_features(encoder, self.size)
         except ValueError as error:
-            warnings.warn(f"This model's backbone is unsound: {error}. Fit it again.", stacklevel=2)
+            warnings.warn(
+                f"This model's encoder gives unreliable features: {error}. Fit it again.",
+                stacklevel=2,
+            )
         backbone = Backbone(name or "module", encoder.to(best_device()), self.size)
         if name:
             self._hold_to(backbone.fingerprint)
@@ -424,8 +428,11 @@ class _Audit:
             "sides": rows and rows.values[-1],
         }
         kind = QuantityAudit if "mean_absolute_error" in state else ClassAudit
-        values = details | state | moved | {"targets": ()}
+        values = details | state | moved | {"targets": (), "remarks": ()}
         vars(self).update({own.name: values[own.name] for own in fields(kind)})
+        vars(self)["summary"] = state["summary"]
+        if kind is ClassAudit:
+            vars(self)["details"] = ScoreTables(values["quantiles"], values["calibration"])
         if rows is None:
             vars(self)["performance"] = None
         self.__class__ = kind  # type: ignore[assignment]
@@ -435,10 +442,10 @@ class _Report:
     """Receives a report of an older release, and becomes one of today's."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        share, roles = state.pop("in_a_fold", Interval()), list(state["audits"].values())[-1].roles
-        vars(self).update(
-            state, notes=[*describe_share(share, roles, in_folds=True), *state["notes"]]
-        )
+        share, low, high = state.pop("in_a_fold", Interval())
+        state.pop("_comparisons", None)  # a cache
+        note = f"In one fitted model the aux explains {max(0, share):.1%} (95% interval {low:.1%} to {high:.1%})."
+        vars(self).update(state, notes=[note] * (not np.isnan(share)) + state["notes"])
         self.__class__ = import_module("wmmd").Report
 
 # %% ../../nbs/07_estimators/07_migrations.ipynb #30dd562d
@@ -461,6 +468,7 @@ _OLD_CLASSES: dict[str, type] = {
     "QuantityAudit": _Audit,
     "AuditedRows": _Record,
     "Report": _Report,
+    "Comparison": _Record,
     "Details": _Record,
     "_Details": _Record,
     "_Roles": Roles,

@@ -182,8 +182,8 @@ def _last_step(before: pd.Series, steps: Iterator[pd.Series]) -> tuple[int, pd.S
 
 
 _WOULD_STAY = (
-    "Most of the shortcut would stay in these features. A linear probe would read {:.0%} of aux and a"
-    " random forest {:.0%}, where they read {:.0%} and {:.0%} now. To remove more would take most of"
+    "Most of the shortcut would stay in these features. A linear model would explain {:.0%} of aux"
+    " and a random forest {:.0%}, against {:.0%} and {:.0%} now. To remove more would take most of"
     " the label too. Use InvariantClassifier or InvariantRegressor, which correct a model's scores."
 )
 
@@ -208,22 +208,26 @@ def _best_removal(
 
 def _probe_notes(probe: pd.DataFrame) -> list[str]:
     if probe.isna().any(axis=None):
-        return ["The rows are too few to probe what is left of aux."]
+        return ["There are too few rows to measure how much of aux is left."]
     linear, forest, label = (row for _, row in probe.iterrows())
     cautions = []
     if label["before"] - label["after"] > max(_SLIGHT, label["before"] * 2 / 3):
         cautions.append(
-            f"Most of the label went with aux: a linear model explains {label['after']:.0%} of it,"
-            f" where it explained {label['before']:.0%}. The features may be too few to part the two."
+            "Removing aux also removed most of the signal: a linear model explains"
+            f" {label['after']:.0%} of the label, down from {label['before']:.0%}. Add features, or"
+            " use InvariantClassifier or InvariantRegressor."
         )
     if (left := max(linear["after"], forest["after"])) > _SLIGHT:
-        cautions.append(f"A probe still reads {left:.0%} of aux, so a model may go on using it.")
+        cautions.append(
+            f"The new features still explain {left:.0%} of aux, so a model may go on using it. Check"
+            " yours with wmmd.audit."
+        )
     for caution in cautions:
         warnings.warn(caution, stacklevel=3)
     return [
-        f"Beyond the label, a linear probe reads {linear['after']:.0%} of the variance of aux on"
-        f" held-out rows, where it read {linear['before']:.0%}. A random forest reads"
-        f" {forest['after']:.0%}, where it read {forest['before']:.0%}.",
+        f"Beyond the label, a linear model explains {linear['after']:.0%} of the variance of aux on"
+        f" held-out rows, down from {linear['before']:.0%}. A random forest explains"
+        f" {forest['after']:.0%}, down from {forest['before']:.0%}.",
         *cautions,
     ]
 

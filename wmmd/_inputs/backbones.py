@@ -161,7 +161,9 @@ def _measured(processor: Any) -> _Preparation:
     swatches = [Image.new("RGB", (224, 224), name) for name in ("black", "red", "lime", "blue")]
     pixels = processor(swatches, return_tensors="pt")["pixel_values"].double()
     if pixels.ndim != 4 or pixels.shape[1] != 3:
-        raise ValueError(f"its processor makes no colour picture, but {tuple(pixels.shape[1:])}")
+        raise ValueError(
+            f"its processor does not make a colour picture, but {tuple(pixels.shape[1:])}"
+        )
     black, *colours = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
     slopes = torch.stack(colours) - black  # (colour given, channel made)
     steepest, channels = slopes.max(0)

@@ -216,7 +216,8 @@ class Labels:
             )
         elif self.classes * self.groups > MAX_CELLS:
             raise ValueError(
-                f"{self.classes:,} classes × {self.groups:,} aux groups is over the limit of {MAX_CELLS:,} cells:"
+                f"{self.classes:,} classes × {self.groups:,} aux groups is over the limit of"
+                f" {MAX_CELLS:,} combinations:"
                 " merge the values into a few bins. If the label is a quantity, it needs a regressor"
             )
 

@@ -265,10 +265,10 @@ def with_copies(each: Sequence[Labels], X: Any, reading: Reading) -> list[Labels
     if not (joined := len(np.unique(before)) - codes.max() - 1):
         return list(each)
     reading.say(
-        f"Copies are kept together with the rows that they repeat: {joined:,} in all. If they are"
-        f" independent, give {_to_turn_off(reading)}."
+        f"Some rows are copies of others ({joined:,}). Each stays with its original, and counts once. If"
+        f" they are independent, give {_to_turn_off(reading)}."
     )
-    return _counting(each, codes, "records" if each[0].unit is None else each[0].roles.units)
+    return _counting(each, codes, each[0].roles.units)
 
 # %% ../../nbs/06_inputs/10_roles.ipynb #d226042b
 def on_one_side(side: np.ndarray, unit: torch.Tensor | None, reading: Reading) -> np.ndarray:

@@ -92,13 +92,13 @@ def read_sheet(path: Path, table: pd.DataFrame) -> tuple[np.ndarray, pd.DataFram
     keys, tagged = sheet[key].map(fold), {_tag(name): name for name in table}
     hidden = [tagged[tag] for tag in max(keys, key=len).split("_")[1:] if tag in tagged]
     if not (shown or hidden):
-        raise ValueError(f"{path} rests on no column of the table: it was written for another")
+        raise ValueError(f"{path} matches no column of the table: it was written for another table")
     rows = _keys(table, list(shown.values()), hidden).get_indexer(keys)
     if len(lost := sheet.index[rows < 0]):
         raise ValueError(
             f"{len(lost):,} of the {len(sheet):,} rows of {path} match no row of the table, first row"
-            f" {lost[0]}. The sheet is for another table, or those rows have changed or gained a"
-            " look-alike: if they are few, delete them from the sheet"
+            f" {lost[0]}. The sheet is for another table, or those rows have changed, or now have a"
+            " duplicate: if they are few, delete them from the sheet"
         )
     if (again := pd.Series(rows).duplicated()).any():
         raise ValueError(

@@ -100,15 +100,15 @@ def with_aux_mode(data: Labels, mode: str, check: Callable[[Labels], object]) ->
             check(data)
     except ValueError:
         note = (
-            f"Crossed, the aux columns make {len(data.group_names):,} groups, which are too many for these"
-            f" rows. They are taken side by side ({_HOW}), which leaves out their interactions."
+            f"Combined, the aux columns make {len(data.group_names):,} groups, which are too many for these"
+            f" rows. Each column is handled separately ({_HOW}), so an effect of a combination of them is not removed."
         )
         return additive(replace(data, notes=[*data.notes, note]))
     counts = (replace(data, y=0 * data.aux) if data.is_quantity else data).counts
     if not (thin := int((counts < SMALL_CELL).sum())):
         return data
     note = (
-        f"Crossed, the aux columns leave {thin:,} of {counts.numel():,} cells with under"
-        f" {SMALL_CELL} rows. To take the columns side by side, give {_HOW}."
+        f"Combined, the aux columns leave {thin:,} of {counts.numel():,} combinations of label and group with under"
+        f" {SMALL_CELL} rows. To handle each column separately, give {_HOW}."
     )
     return replace(data, notes=[*data.notes, note])

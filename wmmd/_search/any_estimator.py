@@ -361,12 +361,14 @@ class EstimatorLearner:
                 UNBALANCED if isinstance(o, LogitAdjusted) else o for o in self.balancings
             ]
         if any(self.settings()["thinned"]):
-            self.notes.append(f"Weights can't reach {self.name}, so its rows were resampled.")
+            self.notes.append(
+                f"{self.name} takes no sample weights, so its rows were resampled instead."
+            )
         if self.copier.repeated:
             self.notes.append(f"A fold had too few rows for {self.name}, so some were repeated.")
         for name in self.classes[whole.labels.y[len(labels) :].unique().numpy()].tolist():
             self.notes.append(
-                f"Class {name!r} is too rare to hold out, so its figures are flattered."
+                f"Class {name!r} is too rare to hold any rows out, so its held-out figures are too high."
             )
         return EstimatorEnsemble(
             label, [aux] if training.groups else [], self.classes, training.groups

@@ -67,9 +67,8 @@ def overlap_notes(labels: Labels, groups: Sequence) -> list[str]:
     if not (apart := groups_apart(labels)):
         return []
     return [
-        f"The label's range for aux = {', '.join(repr(groups[k]) for k in apart)} has no part in"
-        " common with that of the rest. An offset there can't be told from the label's own effect,"
-        " so it can be neither measured nor removed."
+        f"The label's range for aux = {', '.join(repr(groups[k]) for k in apart)} does not overlap"
+        " with that of the other groups, so a bias there can't be measured or removed. Add rows whose labels overlap."
     ]
 
 # %% ../../nbs/05_search/02_contrasts.ipynb #b6db2edd

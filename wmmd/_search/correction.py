@@ -311,8 +311,8 @@ def point_threshold(
     missed = weights.cumsum(0) / (weights.sum() + weights.mean())
     k = int((missed <= 1 - point.target + 1e-9).sum())
     caution = (
-        f"Only {len(scores)} held-out rows bear on the {point.measure}, and a target of"
-        f" {point.target:g} needs {point.rows_needed}. The threshold"
-        f" gets them all right, which promises only {len(scores) / (len(scores) + 1):.2f}."
+        f"Only {len(scores)} held-out rows measure the {point.measure}, and a target of"
+        f" {point.target:g} needs {point.rows_needed}. The threshold gets them all right, but on new"
+        f" rows it may reach only {len(scores) / (len(scores) + 1):.2f}."
     )
     return sign * (float(scores[max(0, k - 1)]) - _MARGIN), None if k else caution

@@ -158,21 +158,11 @@ def _carried_back(heads: Heads, basis: Tensor) -> Heads:
     return heads.requires_grad_(False)
 
 # %% ../../nbs/05_search/06_learners.ipynb #dd72c002
-def _limits_met(rows: int, width: int, in_basis: bool) -> list[str]:
-    notes = []
-    if in_basis:
-        notes.append(
-            f"With over {_VERY_WIDE:,} features and few rows, the heads were trained in the span of"
-            " the rows, without dropout."
-        )
-    elif width >= WIDE:
-        notes.append(f"With {WIDE} features or more, the heads were trained with dropout.")
+def _limits_met(rows: int, width: int) -> list[str]:
     steps = _schedule(rows, width, _LINEAR).steps_per_epoch or 0
-    if steps < _PASSES * rows // _BATCH:
-        notes.append(
-            f"The heads stopped at {steps:,} steps, short of {_PASSES} passes over the rows."
-        )
-    return notes
+    if steps >= _PASSES * rows // _BATCH:
+        return []
+    return [f"To save time on so many rows, training stopped after {steps:,} steps."]
 
 # %% ../../nbs/05_search/06_learners.ipynb #8362a85e
 _ERASED = [replace(LOGIT_ADJUSTED, l2=l2) for l2 in (1e-4, 2e-3)]
@@ -243,7 +233,7 @@ class HeadLearner:
             x = x @ basis
         rows = training.labels
         width = x.shape[1]
-        self.notes += _limits_met(len(rows), width, in_basis=basis is not None)
+        self.notes += _limits_met(len(rows), width)
         heads = Heads(len(objectives), width, self.hidden, rows.classes, training.groups, generator)
         train(
             heads.to(self.device),
@@ -298,11 +288,10 @@ def head_learners(x: Tensor, method: Method, device: str = "cpu") -> list[HeadLe
     varies = spread > 1e-6 * centre.abs() + 1e-30
     learners = []
     for hidden, grid in _GRIDS.items():
-        unit, notes = spread, []
+        unit = spread
         if hidden and _share_a_scale(spread[varies]):
             unit = spread[varies].square().mean().sqrt()
-            notes = [f"The networks took {WIDE} or more features of like spread on one scale."]
         objectives = [replace(o, l2=o.l2 * x.shape[1]) for o in method.objectives(grid)]
         scale = torch.where(varies, 1 / unit, 0)
-        learners.append(HeadLearner(objectives, hidden, centre, scale, device, notes=notes))
+        learners.append(HeadLearner(objectives, hidden, centre, scale, device))
     return learners

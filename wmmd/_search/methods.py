@@ -34,8 +34,8 @@ from wmmd.method.weights import (
     even_weights,
     logit_adjustment,
     shrunk_weights,
+    small_cell_notes,
     stratified_folds,
-    warn_of_small_cells,
 )
 
 # %% ../../nbs/05_search/05_methods.ipynb #70558013
@@ -101,7 +101,7 @@ class TrainingSet:
     def with_aux_imputed(self, generator: torch.Generator) -> Self:
         """The set, completed from `x` if that holds features. Otherwise the learner does it."""
         if (self.labels.aux < 0).all():
-            raise ValueError("too few rows have an aux: a training fold has none")
+            raise ValueError("too few rows have an aux to hold some out: label more")
         x = self.inputs
         if self.needs_imputing and isinstance(x, Tensor) and x.ndim == 2 and x.is_floating_point():
             posterior = aux_posterior(self.x, self.labels, generator)
@@ -170,13 +170,12 @@ class Method:
         if labels.is_additive:
             notes = self._check_additive(labels)
         elif self.corrected:
-            notes = check_connected(labels)
-            warn_of_small_cells(labels, "the training data")
+            notes = check_connected(labels) + small_cell_notes(labels)
         elif self.weighted:
-            check_overlap(labels, "the training data")
+            notes = check_overlap(labels)
         if validation is not None and (self.paper_rule or self.validation_only):
-            check_overlap(labels[validation], "the validation data")
-            check_overlap(labels[~validation], "the training data")
+            notes += check_overlap(labels[validation], "validation rows")
+            notes += check_overlap(labels[~validation])
         if self.weighted:  # a plain model has no use for any aux
             notes += _missing_aux(labels, usable=not (self.subsampled or self.dro))
         return notes
@@ -192,9 +191,8 @@ class Method:
         for _, column in by_column(labels):
             check_connected(column)
         _, repeated = stacked(labels)
-        for column in repeated.aux_columns.T:
-            warn_of_small_cells(repeated[column >= 0], "the training data")
-        return check_connected(repeated)
+        small = (small_cell_notes(repeated[column >= 0]) for column in repeated.aux_columns.T)
+        return check_connected(repeated) + [note for own in small for note in own]
 
     def training_set(
         self, x: Any, labels: Labels, index: Tensor, target: Target, generator: torch.Generator
@@ -277,7 +275,9 @@ def _one_split(labels: Labels, validation: Tensor | None, generator: torch.Gener
     if validation is None:
         validation = stratified_folds(labels.cell, _HELD_OUT_PARTS, generator, labels.unit) == 0
     if len(labels.y[validation].unique()) < labels.classes:
-        raise ValueError("the rows that are held out for validation lack one of the labels")
+        raise ValueError(
+            "the rows that are held out for validation lack one of the classes: add rows of the rarest"
+        )
     return validation
 
 # %% ../../nbs/05_search/05_methods.ipynb #976de05f

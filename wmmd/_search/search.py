@@ -32,7 +32,7 @@ from wmmd._search.learners import (
 )
 from .methods import MAX_SCORED, Method, cv_splits, scoring_sample
 from .regression import restore_regressors
-from .targets import MAX_TESTED, Target, invariance_figures
+from .targets import Target, invariance_figures
 from .trees import TreeLearner
 from ..method.models import Outputs
 from ..method.objective import LogitAdjusted
@@ -72,7 +72,7 @@ def restore_ensemble(state: dict[str, Any]) -> Ensemble:
     for restore in [*(learner.restore for learner in LEARNERS), *others]:
         if (ensemble := restore(state)) is not None:
             return ensemble
-    raise DamagedFile("the model holds the weights of no learner that this release has")
+    raise DamagedFile("this release does not know the kind of model that was saved: upgrade wmmd")
 
 # %% ../../nbs/05_search/11_search.ipynb #7fc9dc63
 _Split = tuple[Tensor, Tensor]  # masks of the rows to train on, and of those to hold out
@@ -82,7 +82,7 @@ def _worth_scoring(
     folds: list[_Split], labels: Labels, method: Method, generator: torch.Generator
 ) -> list[_Split]:
     if not all(training.any() and held.any() for training, held in folds):
-        raise ValueError("there are too few rows, or units, to hold any out")
+        raise ValueError("there are too few independent rows to hold any out for validation")
     if len(folds) == 1 or labels.counts.max() <= MAX_SCORED:
         return folds
     scored = torch.zeros(len(labels), dtype=torch.bool)
@@ -230,8 +230,7 @@ def cross_fit(
     fold = torch.repeat_interleave(torch.stack([held.sum() for _, held in folds]))
     notes = [*notes, *(note for learner, _ in readers for note in learner.notes)]
     cell = strata.cell[order]
-    if sampled := len(order) < held_out:
-        notes.append(f"{len(order):,} of {held_out:,} held-out rows were scored.")
+    sampled = len(order) < held_out
     return OutOfFold(
         method,
         target,
@@ -300,15 +299,15 @@ _NEAR_CHANCE = 0.55  # AUROC: below this, a share of the lead on chance is only 
 
 
 def _notes(selection: Selection) -> list[str]:
-    """What the penalty did for the winner and for the others."""
+    """Why the winner was chosen, and anything that is wrong with it."""
     table = selection.table
     notes = [selection.reason]
     finished = table[table["loss"].notna()]
     penalised = finished[finished["alpha"] > 0]
     if len(finished) < len(table):
-        notes.append(f"{len(table) - len(finished)} of {len(table)} candidates failed.")
-    if len(penalised) and table.loc[selection.winner, "alpha"] == 0:
-        notes.append("The penalty added nothing here: a candidate without it won.")
+        notes.append(
+            f"{len(table) - len(finished)} of {len(table)} candidate models failed to train. Their table says why."
+        )
     # Trees may beat every network, and offsets may beat weights, which is no fault of the penalty.
     kind = [finished.get(name, pd.Series(0, finished.index)) for name in ("model", "offsets")]
     best_of_its_kind = finished.groupby(kind)["auroc"].transform("max")
@@ -316,26 +315,24 @@ def _notes(selection: Selection) -> list[str]:
     learnt = best_of_its_kind >= _NEAR_CHANCE
     collapsed = penalised.index[(learnt & (kept < 1 - PRICE))[penalised.index]]
     if not learnt.any():
-        notes.append("No candidate does much better than chance.")
-    elif len(collapsed):
-        among = ", the winner among them" if selection.winner in collapsed else ""
-        notes.append(f"The penalty collapsed {len(collapsed)} of the candidates{among}.")
+        notes.append(
+            "No model did much better than chance. It may take more rows or better inputs."
+        )
+    elif selection.winner in collapsed:
+        notes.append(
+            "The chosen model lost much of its accuracy to the penalty. Try the default method."
+        )
     return notes
 
 # %% ../../nbs/05_search/11_search.ipynb #6095f01f
-def _limits_met(
-    scored: OutOfFold, sample: OutOfFold, units: int, winner: int, readout: Readout
-) -> list[str]:
-    notes = []
-    if len(sample.labels) < (scored.labels.aux >= 0).sum():
-        notes.append(f"The choice rests on a sample of {len(sample.labels):,} held-out rows.")
-    if not scored.method.corrected:
-        return notes
-    notes += scored.target.limits(sample.labels)
-    if units > MAX_TESTED:
-        notes.append(f"The invariance test used a sample of about {MAX_TESTED:,} rows or units.")
-    if not (winner in scored.erased or readout.mix[scored.target.width :].any()):
-        notes.append("The winner was not corrected: that gained nothing, or aux could not be read.")
+def _limits_met(sample: OutOfFold, winner: int, readout: Readout) -> list[str]:
+    if not sample.method.corrected:
+        return []
+    notes = sample.target.limits(sample.labels)
+    if not (winner in sample.erased or readout.mix[sample.target.width :].any()):
+        notes.append(
+            "The scores needed no further correction, or the inputs do not reveal the group."
+        )
     return notes
 
 # %% ../../nbs/05_search/11_search.ipynb #86b8df69
@@ -448,9 +445,7 @@ def _at_strength(
     result = replace(result, tradeoff=tradeoff)
     if strength == 1:
         return result
-    note = (
-        f"At strength {strength:g} the model uses the shortcut again; its test was at strength 1."
-    )
+    note = f"At strength {strength:g} the model uses part of the shortcut, so it was not tested for invariance."
     untested = replace(result.selection, invariant=None)
     notes = [*result.notes, note]
     return replace(result, readout=path.at(strength), selection=untested, notes=notes)
@@ -470,9 +465,7 @@ def select(predictions: OutOfFold, generator: torch.Generator, strength: float =
     if method.corrected:
         figures = unseen_figures(sample, winner, sample.labels, generator)
         selection = with_verdict(selection, figures)
-    notes = _notes(selection) + _limits_met(
-        scored, sample, predictions.labels.unit_count, winner, readout
-    )
+    notes = _notes(selection) + _limits_met(sample, winner, readout)
     result = SearchResult(
         predictions.ensemble(winner), readout, selection, notes, predictions.of(winner)
     )

@@ -125,9 +125,8 @@ class Classification:
         if hard_class is None:
             return offsets, []
         return offsets, [
-            f"Class {self.classes[hard_class]!r} is too hard to serve as well as the others, so the"
-            " thresholds stop short of the best for the worst group. That would cost the other"
-            " classes too much."
+            f"Class {self.classes[hard_class]!r} is too hard to predict as well as the others, and"
+            " its accuracy is left lower. To raise it would cost the other classes too much."
         ]
 
     def scored_rows(self, labels: Labels) -> tuple[Tensor, Labels]:
@@ -152,9 +151,8 @@ class Classification:
         if not WorstShift(labels).too_few_rows:
             return []
         return [
-            f"One side of the shift has under {MIN_WORST_UNITS} held-out rows of a class, so the"
-            " candidates were ranked by AUROC with logit adjustment, and none was corrected past"
-            " equal means."
+            f"Under {MIN_WORST_UNITS} held-out rows of some class go against the shortcut, so the"
+            " model was chosen and corrected with caution. More such rows would help."
         ]
 
     def strengths(

@@ -271,8 +271,8 @@ def trees_left_out(kind: str, columns: int, features: int) -> list[str]:
         ]
     if kind == "array" and features >= WIDE:
         return [
-            f"Trees were not tried, since an array of {WIDE} features or more is taken for an"
-            " encoder's. If it is a table, give it as a data frame."
+            f"Trees were not tried, since an array of {WIDE} features or more is assumed to come from"
+            " a network. If it is a table, give it as a data frame."
         ]
     return []
 
@@ -285,11 +285,6 @@ class TreeLearner:
         self.objectives: Sequence[Objective] = [o for o in balancings for _ in sizes]
         self.sizes = [size for _ in balancings for size in sizes]
         self.notes: list[str] = []
-        if rows > _LARGE:
-            self.notes.append(
-                f"With over {_LARGE:,} rows, only the largest size of trees was tried, and a fold"
-                f" of that many rows had {_FEWER_BINS} bins a column."
-            )
 
     def settings(self) -> dict[str, Any]:
         leaves, rounds = zip(*self.sizes, strict=True)
@@ -304,10 +299,6 @@ class TreeLearner:
         if not stays.all():
             self.notes.append(
                 f"The trees learnt from a sample of at most about {_MAX_ROWS:,} rows."
-            )
-        if _step_factor(max(labels.classes, training.groups)) > 1:
-            self.notes.append(
-                f"For over {_MANY_CLASSES} classes or groups, the trees took fewer and longer steps."
             )
         data = _binned(x)
         label = []

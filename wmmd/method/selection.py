@@ -141,8 +141,8 @@ def invariant_rule(table: pd.DataFrame) -> Selection:
         passed=passes(table),
     )
     reason = (
-        f"Of {len(table)} candidates, {len(affordable)} were nearly as accurate as the best, and"
-        f" {len(least)} of those depended least on aux. The most accurate of these was chosen."
+        f"Of {len(table)} candidate models, {len(affordable)} were nearly as accurate as the best."
+        f" Among the {len(least)} of those that depended least on the shortcut, the most accurate was chosen."
     )
     return Selection(table, winner, reason, bool(table.loc[winner, "passed"]))
 
@@ -160,7 +160,7 @@ def is_invariant(figures: Any) -> bool | None:
 
 def with_verdict(selection: Selection, figures: Any) -> Selection:
     invariant = is_invariant(figures)
-    unsure = " The held-out rows are too few to show whether it is invariant."
+    unsure = " The held-out rows are too few to show that the shortcut is gone."
     return replace(
         selection, invariant=invariant, reason=selection.reason + unsure * (invariant is None)
     )

@@ -42,7 +42,7 @@ def audited(table, **options):
     beyond = (cells["low"] > tolerance) | (cells["high"] < -tolerance)
     assert found.verdict == "leaks" or not beyond.any()
     if said := re.search(
-        r"y = (\S+), the .* site = (\S+) score (\S+) standard deviations (\w+)", found.summary
+        r"y = (\S+) and site = (\S+) score (\S+) standard deviations (\w+)", found.summary
     ):
         shift = cells.set_index(["label", "aux"]).loc[(said[1], said[2]), "shift"]
         assert f"{shift:+.2f}" == {"higher": "+", "lower": "-"}[said[4]] + said[3]
@@ -110,7 +110,7 @@ def test_a_trivial_shift_is_clear_and_the_tolerance_is_the_users(rng):
     assert (
         found.verdict == "clear"
         and found.test.pvalue <= 0.05
-        and "finds a difference" in found.summary
+        and "do not depend on site" in found.summary
     )
     assert audited(table, tolerance=0.05).verdict == "leaks"
 
@@ -118,7 +118,7 @@ def test_a_trivial_shift_is_clear_and_the_tolerance_is_the_users(rng):
 def test_unclear_names_the_cells_and_their_needs(rng):
     found = audited(study(rng, [6000, 6000, 60]))
     assert found.verdict == "unclear" and re.search(
-        r"1 / S2 \(has \d+ of about 420\)", found.summary
+        r"site = S2 to rule out a difference \(\d+; about 420 needed\)", found.summary
     )
     assert audited(study(rng, [6000, 6000, 2 * 420 * 2])).verdict == "clear"
 
@@ -183,8 +183,8 @@ def test_a_handful_of_rows_are_the_worst_group_only_if_surely_worse(rng):
     right = audited(table)
     assert wrong.worst_group_accuracy == 2 / 9 and right.worst_group_accuracy > 0.75
     assert (wrong.curve - right.curve).abs().max() < 0.01
-    assert re.search(r"rests on \d{3} rows", right.as_json()["worst_group_rests_on"])
-    assert "site = S3. It rests on 9 rows" in wrong.as_json()["worst_group_rests_on"]
+    assert re.search(r"for the \d{3} rows", right.as_json()["worst_group_rests_on"])
+    assert "the 9 rows with y = 1 and site = S3" in wrong.as_json()["worst_group_rests_on"]
 
 
 def test_a_perfect_small_group_does_no_worse(rng):
@@ -321,7 +321,9 @@ def test_the_smallest_studies_are_unclear_and_still_have_a_report(aux, tmp_path,
     found = wmmd.audit([0.1, 0.2, 0.6, 0.7], [0, 0, 1, 1], aux)
     found.save(tmp_path / "report.html")
     assert found.verdict == "unclear" and "nan" not in found.summary
-    assert "Unclear." in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "tell whether the scores depend" in (tmp_path / "report.html").read_text(
+        encoding="utf-8"
+    )
     assert not [w for w in recwarn if w.category is RuntimeWarning]
 
 
@@ -334,7 +336,7 @@ def test_the_report_of_a_fit(cli, patients, tmp_path):
     page, found = (tmp_path / "m/report.html").read_text(encoding="utf-8"), metrics("m")
     order = [
         "plain model",
-        "Sensitivity",
+        "<h2>Sensitivity",
         "The scores, by",
         "Calibration",
         "If the link",

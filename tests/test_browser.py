@@ -82,3 +82,51 @@ def test_pictures_are_answered_in_the_gallery(browser, cli, tmp_path):
     answer_and_save(browser, tmp_path / "l", lambda row: "ruler")
     assert "the lighting" in browser.find_element("tag name", "body").text
     assert "ruler (6)" in cli(*label)
+
+
+A4_TEXT_WIDTH = 718  # pixels, inside Chromium's margins
+LAYOUT = """
+document.querySelectorAll("details").forEach(part => { part.open = true; });
+const width = document.documentElement.clientWidth;
+const wide = [...document.querySelectorAll("table, img")]
+  .filter(part => part.getBoundingClientRect().right > width + 1);
+const blank = [...document.querySelectorAll("table")].flatMap(table => {
+  const [head, ...rows] = table.rows;
+  const isBlank = k => rows.every(row => ["", "–"].includes(row.cells[k].textContent.trim()));
+  return [...head.cells].filter((_, k) => isBlank(k)).map(cell => cell.textContent);
+});
+const broken = [...document.images].filter(image => !image.naturalWidth);
+return [wide.map(part => part.outerHTML.slice(0, 200)), blank, broken.length];
+"""
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("case", ["classes", "quantity", "several labels"])
+@pytest.mark.grid(2)
+def test_a_report_fits_a_screen_and_a_sheet_of_paper(browser, cli, patients, tmp_path, brief, case):
+    sites = [f"Saint_Bartholomews_University_Hospital_{k}" for k in range(12)]
+    table = patients.assign(site=np.resize(sites, 1000))
+    table.to_csv(tmp_path / "t.csv", index=False)
+    flags = {
+        "classes": "--label diagnosis --sensitivity 0.9 --positive ill",
+        "quantity": "--label marker",
+        "several labels": "--label diagnosis --label ward",
+    }
+    cli("fit", tmp_path / "t.csv", *flags[case].split(), "--aux", "site", "--out", tmp_path / "m")
+
+    def set_width(width):
+        size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+
+    set_width(1200)
+    browser.get((tmp_path / "m/report.html").as_uri())
+    first = browser.find_element("id", "first-screen")
+    assert first.rect["y"] + first.rect["height"] <= 800
+    assert len(first.find_elements("tag name", "img")) == 1 and first.text.count("What next?") == 1
+    figures = [row.text for row in first.find_elements("css selector", "tr")[1:]]
+    assert len(figures) in (3, 4) and any("within each site" in row for row in figures)
+    assert browser.execute_script(LAYOUT) == [[], [], 0]
+
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": "print"})
+    set_width(A4_TEXT_WIDTH)
+    assert browser.execute_script(LAYOUT) == [[], [], 0]

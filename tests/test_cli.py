@@ -68,14 +68,14 @@ def test_hostile_labels_stay_text(cli, patients, tmp_path):
 def test_outputs_are_not_overwritten_unasked(cli, patients):
     patients.to_csv("t.csv", index=False)
     arguments = "audit", "t.csv", *ROLES, "--score", "reading", "--out", "a"
-    assert "The scores depend on site" in cli(*arguments)
+    assert "The scores depend heavily on site" in cli(*arguments)
     assert "--overwrite" in cli(*arguments, status=1)
     cli(*arguments, "--overwrite")
     assert "t.csv exists" in cli("predict", "m", "t.csv", "--out", "t.csv", status=1)
 
 
 def test_a_label_that_the_terminal_cannot_show(patients, monkeypatch):
-    patients.replace({"city": "東京"}).to_csv("t.csv", index=False)
+    patients.replace({"city": "東京", "village": "東村"}).to_csv("t.csv", index=False)
     terminal = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
     monkeypatch.setattr("sys.stdout", terminal)
     assert main(["audit", "t.csv", *ROLES, "--score", "marker", "--positive", "ill"]) == 0
@@ -104,7 +104,7 @@ def test_an_audit_with_an_empty_cell_is_no_pass(cli, patients):
         ),
         (
             ["--label", "marker", "--aux", "site", "--task", "classification"],
-            "over the limit of 1,000 cells",
+            "over the limit of 1,000 combinations",
         ),
         ([*ROLES, "--split", "ward"], "is not train, val or test"),
         ([*ROLES, "--method", "magic"], "method must be one of"),
@@ -187,7 +187,7 @@ def test_strength_and_class_prior(cli, patients, tmp_path):
     full, none = (metrics(name)["models"]["auto"] for name in ("full", "none"))
     assert none["auroc"] > full["auroc"] and none["worst_shift_auroc"] < full["worst_shift_auroc"]
     assert [row["strength"] for row in metrics("full")["tradeoff"]] == [k / 10 for k in range(11)]
-    assert "What invariance costs" in (tmp_path / "full/report.html").read_text()
+    assert "Removing only part of the shortcut" in (tmp_path / "full/report.html").read_text()
     assert wmmd.load("none").class_prior_.tolist() == [0.1, 0.9]
 
 
@@ -214,11 +214,12 @@ def test_leave_one_out(cli, four_sites, tmp_path):
     four_sites.to_csv("t.csv", index=False)
     printed = cli("fit", "t.csv", *ROLES, "--leave-one-out", "--out", "m")
     table = pd.DataFrame(metrics("m")["leave_one_out"]).set_index(["unseen", "model"])
-    assert len(table) == 4 * 3 and "mean of the sites" in printed
+    assert len(table) == 4 * 3 and "left out of training, the model averaged AUROC" in printed
+    assert "mean of the sites" in (tmp_path / "m/report.html").read_text(encoding="utf-8")
     assert table["auroc"].xs("auto", level="model").drop("hospice").min() > 0.8
     assert table.loc["hospice", "auroc"].isna().all()
     assert table.loc["hospice", "balanced_accuracy"].min() > 0.5
-    assert "needs overlap" in table.loc[("city", "reweighted"), "note"]
+    assert "need every label" in table.loc[("city", "reweighted"), "note"]
     assert "There is no reweighted baseline" in " ".join(metrics("m")["notes"])
     assert "that training never saw" in (tmp_path / "m/report.html").read_text()
 
@@ -239,7 +240,7 @@ def test_test_rows_from_a_new_site(cli, four_sites, sites):
     cli("fit", "t.csv", *ROLES, "--split", "part", "--out", "m")
     found = metrics("m")
     assert found["verdict"] == "unclear" and found["models"]["auto"]["auroc"] > 0.8
-    assert "Training has no rows from port" in " ".join(found["notes"])
+    assert "Training has no rows from port" in " ".join(found["cautions"])
 
 
 def test_folders_of_images(cli, scans, tmp_path):

@@ -66,7 +66,7 @@ def test_probabilities_are_risks(method, estimator):
 def test_a_report_judges_the_models_own_probabilities():
     X, y, site = patients(2000, 0.7, prevalence=0.1)
     model = wmmd.InvariantClassifier(estimator=LogisticRegression())
-    shown = wmmd.evaluate(model, X, y, site).subject.calibration
+    shown = wmmd.evaluate(model, X, y, site).subject.details.calibration
     given = model.fit(X, y, site).predict_proba(X)[:, 1].mean()
     assert np.average(shown["score"], weights=shown["rows"]) == pytest.approx(given, abs=0.01)
 
@@ -110,7 +110,7 @@ def test_a_report_on_folds_leads_with_one_models_leak(columns, labels):
     report = wmmd.evaluate(model, X, y, aux[columns])
     answer = " ".join(next(iter(report.answers.values())))
     assert report.subject.verdict != "clear" and report.subject.variance_share.estimate > 0.02
-    assert "site explains" in answer and "in one fitted model" in answer
+    assert "site, which explains" in answer and "that of one fitted model" in answer
 
 
 @pytest.mark.parametrize("zeros", [0, 0.3])

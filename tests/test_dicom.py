@@ -320,7 +320,8 @@ def test_an_audit_takes_header_fields(cli, archive, tmp_path):
     table.to_csv(tmp_path / "t.csv", index=False)
     audit = "audit", tmp_path / "t.csv", "--image", "path", "--label", "y", "--score", "p"
     printed = cli(*audit, "--aux", "manufacturer", "--out", tmp_path / "a")
-    assert printed.startswith("Leaks") and "Acme" in printed and "same PatientID" in printed
+    assert "depend heavily on" in printed and "same PatientID" in printed
+    assert "Acme" in (tmp_path / "a/report.html").read_text(encoding="utf-8")
     assert "identifies" in cli(*audit, "--aux", "PatientName", "--out", tmp_path / "b", status=1)
     table.assign(path=[file.name for file in files]).to_csv(tmp_path / "t.csv", index=False)
     assert "No such file" in cli(*audit, "--aux", "Manufacturer", "--out", tmp_path / "b", status=1)

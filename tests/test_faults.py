@@ -242,4 +242,4 @@ def test_a_diverged_candidate_is_recorded_and_the_rest_go_on(tmp_path):
     problem = x[twice], rows[twice], Classification([0, 1]), auto, seeded(0)
     fit = select(cross_fit([learner], *problem, validation=held_out), seeded(0))
     assert fit.selection.winner == 1 and "diverged" in fit.selection.table["failure"][0]
-    assert "1 of 2 candidates failed." in fit.notes
+    assert "1 of 2 candidate models failed" in " ".join(fit.notes)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -79,7 +80,7 @@ def test_forty_sites_and_a_class_of_three():
     X = rng.normal(np.c_[y, 2 * rng.normal(size=(40, 10))[site]])
     aux = two_rounds(X, y, site)
     assert np.isfinite(aux).sum() == 60 and np.isfinite(aux[:3]).all()
-    with pytest.warns(UserWarning, match="no rows in the cell"):
+    with pytest.warns(UserWarning, match="No training rows have"):
         assert wmmd.InvariantClassifier().fit(X, y, aux).score(X, y) > 0.5
 
 
@@ -115,11 +116,11 @@ def test_reports_and_audits_notice_chosen_rows(brief):
     aux = two_rounds(X, y, truth)
     report = wmmd.evaluate(wmmd.InvariantClassifier(), X, y, aux, folds=3)
     assert report.subject.cells["rows"].sum() == 60
-    assert "no fair sample" in next(iter(report.answers.values()))[0]
+    assert "not a random sample" in report.opening().cautions[0]
     with pytest.warns(UserWarning) as caught:
         wmmd.audit(X[:, 1], y, aux)
         wmmd.audit(X[:, 1], y, np.where(np.arange(1500) < 60, truth, np.nan))
-    assert sum("no fair sample" in str(warning.message) for warning in caught) == 1
+    assert sum("not a random sample" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.fixture
@@ -173,7 +174,7 @@ def test_two_rounds_and_a_fit(cli, unlabelled, tmp_path, brief):
     [
         (lambda sheet: sheet.drop(columns="wmmd_key_2"), "no column wmmd_key_2"),
         (lambda sheet: sheet.drop(columns="marker"), "match no row"),
-        (lambda sheet: sheet[["your_answer", "wmmd_key_2"]], "rests on no column of the table"),
+        (lambda sheet: sheet[["your_answer", "wmmd_key_2"]], "matches no column of the table"),
         (lambda sheet: sheet.rename(columns={"wmmd_key_2": "wmmd_key_3"}), "upgrade wmmd"),
         (lambda sheet: pd.concat([sheet, sheet[:1]]), "repeats an earlier one"),
     ],
@@ -194,7 +195,8 @@ def test_no_test_row_is_asked_about(cli, unlabelled, brief):
     printed = cli(
         "fit", *LABEL[1:4], "--split", "part", "--aux-file", "lab/answers.csv", "--out", "m"
     )
-    assert "Unclear" in printed and "model-labelled in 450 rows" in printed
+    assert "not a random sample" in printed
+    assert "model-labelled in 450 rows" in Path("m/report.html").read_text(encoding="utf-8")
 
 
 def test_look_alikes_keep_their_own_answers_when_the_table_is_sorted(cli, tmp_path, monkeypatch):
@@ -218,7 +220,7 @@ def test_a_look_alike_that_came_later_is_not_given_an_answer(tmp_path):
     table = pd.DataFrame({"text": ["Fine.", "Awful."]})
     sheet = sheet_rows(table, ["text"], [], np.array(["bad", "good"]), np.array([1, 0]))
     sheet.assign(your_answer="shop").to_csv(path := tmp_path / "a.csv", index=False)
-    with pytest.raises(ValueError, match="1 of the 2 rows .* first row 2.* look-alike"):
+    with pytest.raises(ValueError, match="1 of the 2 rows .* first row 2.* duplicate"):
         with_answers(pd.DataFrame({"text": ["Fine.", "Fine.", "Awful."]}), path, "site")
 
 

@@ -32,10 +32,12 @@ def test_trees_are_tried_at_any_number_of_sites(rng, sites):
     "inputs, note",
     [
         (lambda rng: rng.normal(size=(300, 300)), "Trees were not tried"),
-        (lambda rng: rng.normal(size=(300, 300)), "with dropout"),
         (lambda rng: pd.DataFrame({"drug": np.arange(1500) % 140}).astype("category"), "commonest"),
         (lambda rng: pd.DataFrame({"drug": [*"ab" * 149, "c", "c"]}), "under 5 rows"),
-        (lambda rng: pd.DataFrame({"dose": [*rng.random(299).astype(str), "lost"]}), "Words among"),
+        (
+            lambda rng: pd.DataFrame({"dose": [*rng.random(299).astype(str), "lost"]}),
+            "Words were read as missing",
+        ),
     ],
 )
 def test_a_limit_that_acts_leaves_a_note(rng, brief, inputs, note):
@@ -63,7 +65,7 @@ def test_fit_warns_when_its_winner_fails_the_test(rng):
     X = rng.normal(2 * y - 1, np.where(site, 3, 0.3))[:, None]  # far noisier at one site
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = wmmd.InvariantClassifier(estimator=LogisticRegression()).fit(X, y, site)
-    assert model.invariant_ is False and "failed its invariance test" in str(caught[-1].message)
+    assert model.invariant_ is False and "still depend on aux" in str(caught[-1].message)
 
 
 def test_an_estimator_learns_from_rows_with_no_aux(patients):

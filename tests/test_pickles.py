@@ -67,9 +67,10 @@ def test_a_released_criterion_gives_its_loss(name):
 
 
 @pytest.mark.parametrize("name", ["d262689/audit", "90f57a0/audit", "90f57a0/audit_quantity"])
-def test_a_released_audit_opens(name):
+def test_a_released_audit_opens(name, tmp_path):
     found = unpickled(HERE / f"pickles/{name}.pkl.gz")
-    assert found.verdict == "leaks" and "Leaks" in found._repr_html_()
+    assert found.verdict == "leaks" and "The scores depend on" in found._repr_html_()
+    found.save(tmp_path / "report.html")
 
 
 @pytest.mark.parametrize("name", ["labels", "additive"])
@@ -86,9 +87,8 @@ def test_a_released_report_gives_its_answers_again(tmp_path):
     stored = unpickled(HERE / "pickles/90f57a0/report.pkl.gz")
     stored["report"].save(tmp_path / "report.html")
     assert stored["report"].answers == stored["answers"]
-    stored["answers"]["Does it lean on clinic?"].pop()  # one model's share, which is now a note
-    assert replace(stored["report"]).answers == stored["answers"]
-    assert "4.7% of the scores' variance in one fitted model" in stored["report"].notes[0]
+    assert replace(stored["report"]).answers.keys() == stored["answers"].keys()  # in today's words
+    assert "In one fitted model the aux explains 4.7%" in stored["report"].notes[0]
 
 
 def test_a_released_scan_remover_and_mmd_open():

@@ -136,17 +136,17 @@ def test_repeated_visits_are_held_out_together():
     ],
 )
 def test_a_site_that_shares_no_ages_is_named(call):
-    with pytest.warns(UserWarning, match="aux = 'school' has no part in common"):
+    with pytest.warns(UserWarning, match="aux = 'school' does not overlap"):
         call(STUDY["site"].mask(STUDY["age"] < 25, "school"))
 
 
 def test_a_shortcut_that_can_not_be_parted_from_the_label_is_reported():
     x = (STUDY["age"] + 8 * STUDY["site"].str[-1].astype(int)).to_frame("only")
     x += np.random.default_rng(0).normal(0, 5, x.shape)
-    with pytest.warns(UserWarning, match="failed its invariance test"):
+    with pytest.warns(UserWarning, match="still depend on aux"):
         model = wmmd.InvariantRegressor().fit(x, STUDY["age"], STUDY["site"])
     assert model.invariant_ is False and model.score(x, STUDY["age"]) > 0.5
-    with pytest.warns(UserWarning, match="Most of the label went with aux"):
+    with pytest.warns(UserWarning, match="also removed most of the signal"):
         wmmd.ShortcutRemover().fit(x, STUDY["age"], STUDY["site"])
 
 

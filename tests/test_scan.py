@@ -253,7 +253,7 @@ def test_each_of_several_labels_is_scanned_on_its_own_rows():
     own = found.table.query("label == 'ill'")
     assert np.allclose(own["effect"], alone["effect"])
     assert np.allclose(own["pvalue"], (2 * alone["pvalue"]).clip(upper=1))
-    assert "For grade: The scores lean on camera" in found._repr_html_()
+    assert "For grade: The scores depend on camera" in found._repr_html_()
 
 
 @pytest.mark.parametrize("has_scores", [False, True])

@@ -176,7 +176,7 @@ def wards(n, link, seed):
 @pytest.mark.parametrize("estimator", [None, LogisticRegression()])
 @pytest.mark.grid(2)
 def test_too_many_crossed_groups_are_taken_side_by_side(method, estimator):
-    with pytest.warns(UserWarning, match="They are taken side by side"):
+    with pytest.warns(UserWarning, match="Each column is handled separately"):
         model = wmmd.InvariantClassifier(method, estimator=estimator).fit(*wards(3000, 1, 0))
     x, y, _ = wards(6000, -1, 1)
     assert roc_auc_score(y, model.predict_proba(x)[:, 1]) > 0.82  # the marker alone has 0.856
@@ -191,7 +191,7 @@ def test_crossing_is_still_refused_when_it_is_asked_for():
 
 def test_thin_crossed_cells_get_advice():
     x, y, aux = wards(3000, 1, 0)
-    with pytest.warns(UserWarning, match="cells with under 10 rows.*aux_mode='additive'"):
+    with pytest.warns(UserWarning, match="label and group with under 10 rows.*aux_mode='additive'"):
         wmmd.audit(x["marker"], y, aux[["ward", "shift"]])
 
 
@@ -199,7 +199,7 @@ def test_thin_crossed_cells_get_advice():
 def test_the_audit_names_the_column(mode):
     x, y, aux = wards(6000, 1, 0)
     found = wmmd.audit(x["marker"] + x["second"] / 4, y, aux % 2, aux_mode=mode)
-    assert found.verdict == "leaks" and "A leak shows for scanner." in found.summary
+    assert found.verdict == "leaks" and "A dependence was found for scanner." in found.summary
 
 
 def test_a_quantity_with_columns_side_by_side():

@@ -123,14 +123,14 @@ def test_evaluate_takes_what_fit_takes(case, tmp_path):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert len(report.answers) == 3 and "What next?" in report._repr_html_()
     assert "nan" not in " ".join(sum(report.answers.values(), [])).split()
-    assert ("needs about" in page) == (case not in ("forty sites",))
+    assert ("too few to tell (about" in page) == (case not in ("forty sites",))
     assert "95% interval" in " ".join(report.answers["What did removing it cost?"])
 
 
 def test_a_small_split_recommends_folds_and_the_two_do_not_mix(cli, patients, tmp_path, brief):
     patients[:400].assign(part="train").to_csv(tmp_path / "t.csv", index=False)
     command = "fit", tmp_path / "t.csv", "--label", "diagnosis", "--aux", "site"
-    assert "320 were used only for training. wmmd fit --folds 5" in cli(
+    assert "--folds 5 for a surer result. It tests every row, and 320" in cli(
         *command, "--out", tmp_path / "a"
     )
     refused = {
@@ -201,8 +201,8 @@ def test_forty_small_sites_get_one_figure():
     y, site = rng.integers(2, size=1200), rng.integers(40, size=1200).astype(str)
     found = wmmd.audit(rng.normal(y), y, site)
     assert found.verdict == "unclear" and found.kind is None
-    assert "of the scores' variance (95% interval 0.0% to" in found.summary
-    assert "of about" not in found.summary and "needs about" not in found._repr_html_()
+    assert "with the same y (95% interval 0.0% to" in found.summary
+    assert "needed" not in found.summary and "needed" not in found._repr_html_()
 
 
 def test_the_plan_is_told_before_training(patients, tmp_path, brief, capsys):
@@ -213,7 +213,7 @@ def test_the_plan_is_told_before_training(patients, tmp_path, brief, capsys):
     with contextlib.redirect_stderr(sys.stdout):
         assert main(["fit", str(tmp_path / "t.csv"), *flags, "--out", str(tmp_path / "m")]) == 0
     printed = capsys.readouterr().out
-    assert printed.index("marks no test rows") < printed.index("training plain")
+    assert printed.index("marks no test rows") < printed.index("Training the model")
 
 
 def several_labels(kind):

@@ -237,11 +237,11 @@ def test_pictures_go_by_their_row_and_their_copies_stay_together(cli, tmp_path):
     )
     small = "--image", "path", "--encoder", "resnet18.a1_in1k", "--size", 32
     printed = cli("label", "t.csv", *ROLES[:2], *small, "--out", "lab")
-    assert "repeat: 40 in all" in printed
+    assert "copies of others (40)" in printed
     sheet = pd.read_csv("lab/answers.csv")
     sheet.assign(your_answer=sheet.wmmd_row % 2).to_csv("lab/answers.csv", index=False)
     command = shlex.split(printed.partition("answers: wmmd ")[2])
     cli(*command, "--method", "plain", "--folds", 2)
-    assert "90 rows have no aux" in (tmp_path / "model/metrics.json").read_text()
+    assert "90 rows have no " in (tmp_path / "model/metrics.json").read_text()
     assert ". Row " in (tmp_path / "model/report.html").read_text(encoding="utf-8")
     assert b"Family" not in everything_in(tmp_path / "model") + everything_in(tmp_path / "lab")

@@ -73,7 +73,8 @@ def test_our_bins_do_not_hide_a_leak(rng, cli, tmp_path):
     assert wmmd.audit(leaky, y, age).verdict == "leaks"
     pd.DataFrame({"score": leaky, "y": y, "age": age}).to_csv(tmp_path / "t.csv", index=False)
     roles = "--label", "y", "--aux", "age", "--score", "score"
-    assert "hide a leak" in cli("audit", tmp_path / "t.csv", *roles, "--out", tmp_path / "a")
+    assert "The scores depend" in cli("audit", tmp_path / "t.csv", *roles, "--out", tmp_path / "a")
+    assert "bins in the table hide" in (tmp_path / "a/report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -362,11 +362,11 @@ def _next_steps(
             " for training here."
         )
     if is_near_chance:
-        return [
-            *steps,
-            f"Do not use the model yet. Look for more rows or better inputs for {found.roles.label}.",
-        ]
-    steps += _after_the_verdict(found, known)
+        steps.append(
+            f"Do not use the model yet. Look for more rows or better inputs for {found.roles.label}."
+        )
+    else:
+        steps += _after_the_verdict(found, known)
     if found.cells["aux"].nunique() > 2 and not known.at_new_sites:
         test = (
             "Add --leave-one-out to test that."

@@ -228,7 +228,8 @@ class ClassAssessment(Assessment):
         return groups["auroc"].mean()[named].dropna().sort_values()
 
     def usual_cells(self) -> np.ndarray:
-        return self.sides.flatten().numpy()
+        # The oldest stored audits have no sides.
+        return super().usual_cells() if self.sides is None else self.sides.flatten().numpy()
 
     def has_fair_sample(self) -> bool:
         scores, _, labels = self.rows

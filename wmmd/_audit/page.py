@@ -162,7 +162,8 @@ body { overflow-wrap: break-word } h1 { font-size: 1.3rem } h2 { font-size: 1.15
 h3 { font-size: 1rem } p, li { max-width: 62rem } img { max-width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .95rem }
 th, td { padding: .25rem .6rem; text-align: left; border-bottom: 1px solid #ddd }
-.long { overflow-wrap: anywhere } .many th, .many td { padding: .2rem .3rem; font-size: .8rem }
+.long, .many th { overflow-wrap: anywhere }
+ .many th, .many td { padding: .2rem .3rem; font-size: .8rem }
 .chosen { font-weight: bold; background: #e8f1f8 }
 figure { display: inline-block; width: 10rem; margin: 0 .6rem .8rem 0; vertical-align: top }
 figcaption, .help { font-size: .9rem; color: #444 } details { margin: 1rem 0 } summary { cursor: pointer }

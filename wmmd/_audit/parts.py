@@ -140,7 +140,8 @@ def _given_the_others(subject: Subject) -> str:
         shares[alone.roles.aux] = max(0, Contrasts(columns[k], given).share(z))
     ranked = sorted(shares, key=lambda name: -shares[name])
     return (
-        f"Beyond {labels.roles.label} and the other columns, each explains this much of the variation in"
+        f"{'In the pooled folds, beyond' if labels.fold is not None else 'Beyond'}"
+        f" {labels.roles.label} and the other columns, each explains this much of the variation in"
         f" the scores: {list_names([f'{name} {shares[name]:.0%}' for name in ranked], 10)}."
     )
 

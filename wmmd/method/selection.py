@@ -141,8 +141,8 @@ def invariant_rule(table: pd.DataFrame) -> Selection:
         passed=passes(table),
     )
     reason = (
-        f"Of {len(table)} candidate models, {len(affordable)} were nearly as accurate as the best."
-        f" Among the {len(least)} of those that depended least on the shortcut, the most accurate was chosen."
+        f"Of {len(table)} candidate models, those that lost much accuracy were dropped, and then"
+        f" those that depended more on the shortcut. The most accurate of the remaining {len(least)} was chosen."
     )
     return Selection(table, winner, reason, bool(table.loc[winner, "passed"]))
 

@@ -156,7 +156,7 @@ def _demo(args: argparse.Namespace) -> None:
     said = [
         f"depends {in_short(found)} on the photo"
         if found.size
-        else "shows no dependence on the photo"
+        else "shows no clear dependence on the photo"
         for found in (plain, ours)
     ]
     print(f"\nThe plain network {said[0]}. With wmmd, it {said[1]}.")
@@ -454,7 +454,7 @@ _NO_TEST_ROWS = {"split": {"help": "train/val/test or 0/1/2; test rows are left 
 _COMMANDS = {
     "demo": _Command(
         _demo,
-        "remove most of a shortcut from embedded digits, in a minute or two",
+        "remove most of a shortcut from pictures of digits, in a minute or two",
         "seed device out overwrite",
     ),
     "scan": _Command(

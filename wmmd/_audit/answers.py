@@ -199,7 +199,9 @@ class Comparison:
             return []
         if self.removed.low > 0 and share > self.ours.variance_share.estimate:
             return [f"That is down from {share:.1%} for a plain model."]
-        return [f"For a plain model it is {max(0, share):.1%}."]
+        is_unsure = self.removed.low <= 0 and not -np.inf < self.removed.high < 0
+        doubt = ", and the difference may be chance" * is_unsure
+        return [f"For a plain model it is {max(0, share):.1%}{doubt}."]
 
     def apparent_cost(self) -> list[str]:
         """A sentence, if the loss over all rows is not seen within the groups."""
@@ -358,8 +360,7 @@ def _next_steps(
         and (found.verdict == "unclear" or found.kind == "undecided")
     ):
         steps.append(
-            f"Add --folds 5 for a surer result. It tests every row, and {known.untested:,} were used only"
-            " for training here."
+            f"Add --folds 5 for a surer result. It tests every row, and {known.untested:,} were not tested here."
         )
     if is_near_chance:
         steps.append(
@@ -426,13 +427,14 @@ def answers(
     if is_near_chance := _is_near_chance(found):
         cautions.insert(0, f"Within one {found.roles.aux}, the model may be no better than chance.")
     targets = describe_targets(found)
+    remarks = [*comparison.apparent_cost(), found.worst_group, *targets, *known.at_new_sites[:1]]
     return Answers(
         aux=whole.roles.aux,
         lead=lead,
         figures=_key_figures(comparison),
         cautions=list(dict.fromkeys([*cautions, *describe_small_cells(found, " ".join(cautions))])),
         steps=_next_steps(found, known, list(comparison.leads), is_near_chance),
-        remarks=[*comparison.apparent_cost(), *targets, *known.at_new_sites[:1]],
+        remarks=list(filter(None, remarks)),
         evidence=describe_evidence(whole),
         cost=comparison.cost(),
         targets=targets,

@@ -267,11 +267,9 @@ def _curve(scores: Tensor, labels: Labels, sides: Tensor) -> tuple[pd.Series, st
         groups = list(compress(labels.group_names, side))
         usual.append(f"{list_names(groups)} for {roles.label} = {label}")
     ending = "." if labels.classes <= len(usual) else "; and so on."
-    basis = f"the rarest combination has {fewest:,} {roles.units}"
+    basis = f"one class has {fewest:,} {roles.units} inside, or outside, its usual groups"
     state = (
-        "There is no curve, since"
-        if curve.isna().any()
-        else "The curve is only as sure as its rows:"
+        "There is no curve, since" if curve.isna().any() else "The curve rests on its smallest set:"
     )
     return curve, f"The usual {roles.aux} is {'; '.join(usual)}{ending} {state} {basis}."
 

@@ -27,6 +27,7 @@ from PIL import Image
 
 from .answers import Answers, Circumstances, answers, by_part
 from wmmd._audit.charts import (
+    FIRST_GROUPS,
     VERDICT_COLOURS,
     accuracy_chart,
     calibration_chart,
@@ -47,6 +48,7 @@ from .summary import in_short
 from .suspects import Suspects
 from .verdict import Assessment, has_many_small_groups, short_cells
 from .._plumbing.storage import atomic
+from ..method.invariance import MIN_UNITS
 
 # %% ../../nbs/08_audit/11_page.ipynb #09f1840d
 def readable_cells(found: Assessment) -> pd.DataFrame:
@@ -204,18 +206,18 @@ _FIRST_SCREEN = """<div id="first-screen" class="tex2jax_ignore mathjax_ignore">
 <div style="display: flex; flex-wrap: wrap; gap: 0 2rem; align-items: flex-start">
 {% if chart %}<div style="flex: 1 1 28rem; max-width: 36rem">
 <img src="{{ chart | inline }}" alt="The scores in each group; the table beside it has the figures">
-<p class="help" style="margin: 0">A dot is a group's median, and a bar its middle half. If {{ roles.aux }}
+<p class="help" style="margin: 0">A score is the model's output for one row.
+A dot is a group's median, and a bar its middle half. If {{ roles.aux }}
 does not matter, the dots{{ " of one colour" if is_classes }} line
 up.{{ " Small groups are left out." if is_partial }}</p></div>{% endif %}
 <div style="flex: 1 1 26rem; margin-top: .5rem">{{ table(answers.figures) }}
-<p class="help" style="margin-bottom: 0">{% if tested %}Tested on {{ "{:,}".format(tested) }}
-{{ roles.units }}.{% endif %}
+<p class="help" style="margin-bottom: 0">{% if tested %}Tested on {{ "{:,}".format(tested) }} rows.{% endif %}
 {% if has_plain %}The plain model had the same training data, and no shortcut removal.{% endif %}
 {% if is_classes %}AUROC is the chance that a case is scored above a non-case: 0.5 is a coin toss, and 1 is perfect.
-{% if is_reversed %}"Reversed" weights the test rows so that each {{ roles.label }} mostly comes with a {{ roles.aux }}
-where it is usually rare.{% endif %}{% endif %}
-The figure within each {{ roles.aux }} gains nothing from the
-shortcut{{ ", so it shows the true cost" if has_plain }}.</p></div></div>
+{% if is_reversed %}"Reversed" simulates new data in which each class comes mostly from the groups
+where it was rare.{% endif %}{% endif %}
+The figure within each {{ roles.aux }} is an average over them.
+The shortcut can't raise it{{ ", so judge the cost by it" if has_plain }}.</p></div></div>
 <div style="margin-top: 1rem">{% for line in answers.remarks %}<p style="margin: .4rem 0">{{ line }}</p>{% endfor %}
 {{ caveats(answers.cautions) }}
 <p style="margin: .4rem 0"><strong>What next?</strong> {{ answers.steps[0] }}</p></div></div>"""
@@ -225,7 +227,8 @@ _ANSWER = """{{ head(title) }}
 <h1>{{ title }}</h1>
 {% if found.is_one_site %}{{ questions(answers) }}{{ caveats(found.cautions) }}{% else %}{{ first_screen }}
 <h2 style="border-top: 1px solid #bbb; padding-top: 1.5rem">In more detail</h2>
-<p>{{ answers.evidence | join(" ") }}</p>
+<p>{{ answers.evidence | join(" ") }}
+{% if settings.threshold %}The model's threshold is {{ settings.threshold }}.{% endif %}</p>
 <p class="help">The audit compares {{ roles.units }} that have the same {{ "label" if found.parts else roles.label }}.
 It can't say why their scores differ: the model may read {{ roles.aux }} from its inputs, or the groups may really
 differ, as when one sees milder cases. A dependence is called slight under 4%, and heavy from 14%.
@@ -239,7 +242,7 @@ differ, as when one sees milder cases. A dependence is called slight under 4%, a
 _OF_CLASSES = """{% set roles, tolerance = found.roles, found.tolerance %}{% if charts %}
 <h2>{{ "Sensitivity and specificity" if two else "Accuracy" }} by {{ roles.aux }}</h2>
 <img src="{{ charts.accuracy_chart }}" alt="The share classed rightly in each group; the table below has the figures">
-<p>{{ found.worst_group }}</p>
+
 {% if performance is not none %}{{ table(performance) }}
 <p class="help">The positive class is {{ found.cells.score.iloc[0] }}. Brackets hold 95% intervals,
 which count {{ roles.units }}. PPV and NPV are the shares of positive and of negative calls that are right.
@@ -307,16 +310,17 @@ _OF_PARTS = """{% for name, (part, evidence) in parts.items() %}
 # %% ../../nbs/08_audit/11_page.ipynb #cb0e5932
 _REST = """{% if overview is defined and not found.is_one_site %}<h2>The models side by side</h2>{{ table(overview) }}
 <ul>{% for line in comparison %}<li>{{ line }}</li>{% endfor %}</ul>
-{% if candidates is not none %}<p class="help">The last model is the one that this report is about. Each has a
-threshold of its
-own, so compare them by AUROC or error rather than by accuracy. The reweighted one, if there is one, gives rare
-groups more weight.</p>{% endif %}{% endif %}
+{% if candidates is not none %}<p class="help">Each model has a threshold of its own, so compare them by AUROC or
+error rather than by accuracy. Reweighting is a simpler remedy, in which rare groups count
+more.</p>{% endif %}{% endif %}
 {% if tradeoff is defined and tradeoff %}<h2>Removing only part of the shortcut</h2>
 {% for chart in tradeoff %}
 <img src="{{ chart | inline }}" alt="Held-out figures at each strength from 0 to 1">{% endfor %}
 <p class="help">At strength 0 the model uses {{ roles.aux }} as far as that helped in training, and at 1 it
-aims not to use it at all. The dashed line is this model. These figures are from held-out training rows, so a
-strength that you pick here, and set with <code>--strength</code>, has not seen the test rows.</p>{% endif %}
+aims not to use it at all. The dashed line is this model. These figures are from held-out training rows, so you can
+choose a <code>--strength</code>
+without using the test rows. They are other rows than above: where the two disagree, trust neither figure
+far.</p>{% endif %}
 {% if unseen is defined and unseen %}<h2>At a {{ roles.aux }} that training never saw</h2>
 <p>{{ answers.at_new_sites[1:] | join(" ") }}</p>
 <p class="help">Each is left out in turn, and every model is trained again on the others. Ignoring how the known
@@ -406,7 +410,9 @@ def _evidence(audits: Mapping[str, Assessment]) -> Markup:
             found, overview_chart, accuracy_chart, scores_chart, calibration_chart
         )
     if found.curve.notna().all():
-        shown["curve"] = _inline(curve_chart(audits))
+        shown["curve"] = _inline(
+            curve_chart({**dict(list(audits.items())[:-1]), "this model": found})
+        )
     two, performance = scored_class(found), readable_performance(found)
     return Markup(render(_OF_CLASSES, two=two, performance=performance, **shown))
 
@@ -420,8 +426,9 @@ def render_first_screen(audits: Mapping[str, Assessment], told: Answers) -> Mark
         "has_plain": bool(plain),
         "is_classes": isinstance(found, ClassAssessment),
         "is_reversed": told.figures[""].str.contains("reversed").any(),
-        "is_partial": chart and len(chart.axes[0].get_yticks()) < found.cells["aux"].nunique(),
-        "tested": found.rows and found.rows.labels.unit_count,
+        "is_partial": (found.cells["units"] < MIN_UNITS).any()
+        or found.cells["aux"].nunique() > FIRST_GROUPS,
+        "tested": found.rows and len(found.rows.labels),
     }
     return Markup(render(_FIRST_SCREEN, found=found, answers=told, chart=chart, **shown))
 

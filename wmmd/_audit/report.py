@@ -351,6 +351,7 @@ def _readable_overview(report: Report) -> pd.DataFrame:
     if report.point:  # every model has the same target, so these can be compared
         for measure in ("sensitivity", "specificity"):
             table[measure] = [_overall(found, measure) for found in audits]
+    table["model"] = table["model"].replace({list(report.audits)[-1]: "this model"})
     table["variation explained"] = [
         "–" if np.isnan(estimate) else f"{max(0, estimate):.1%} ({low:.1%}–{high:.1%})"
         for estimate, low, high in (found.variance_share for found in audits)
@@ -373,7 +374,8 @@ def _report_page(report: Report) -> str:
     proxies = report.carriers
     if proxies is not None:
         shares = {name: proxies[name].map("{:.0%}".format) for name in ("values", "gaps")}
-        proxies = proxies.assign(**shares)
+        names = {"values": "in its values", "gaps": "in whether it is missing"}
+        proxies = proxies.assign(**shares).rename(columns=names)
     relied = report.reliance
     if relied is not None:
         relied = relied[:_MAX_RELIED].assign(reliance=relied["reliance"].map("{:.0%}".format))

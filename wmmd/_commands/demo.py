@@ -87,7 +87,7 @@ def demo_figures(report: Report) -> pd.DataFrame:
             "Accuracy on the usual photo": f"{right[is_usual].mean():.0%}",
             "Accuracy on the other photo": f"{right[~is_usual].mean():.0%}",
             "Accuracy on both together": f"{right.mean():.0%}",
-            "Variation in the scores that the photo explains": f"{max(0, found.variance_share.estimate):.1%}",
+            "Variation in the scores due to the photo (0% is ideal)": f"{max(0, found.variance_share.estimate):.1%}",
         }
     return pd.DataFrame(columns).reset_index(names="")
 

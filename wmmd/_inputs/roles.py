@@ -265,8 +265,8 @@ def with_copies(each: Sequence[Labels], X: Any, reading: Reading) -> list[Labels
     if not (joined := len(np.unique(before)) - codes.max() - 1):
         return list(each)
     reading.say(
-        f"Some rows are copies of others ({joined:,}). Each stays with its original, and counts once. If"
-        f" they are independent, give {_to_turn_off(reading)}."
+        f"Some rows are copies of others ({joined:,}). Each stays with its original, and counts once."
+        f" If they are different cases, give {_to_turn_off(reading)}."
     )
     return _counting(each, codes, each[0].roles.units)
 

@@ -35,7 +35,9 @@ def test_a_notebook_shows_one_clean_run(path):
     outputs = [output for cell in code for output in cell["outputs"]]
     assert outputs and not [output for output in outputs if output["output_type"] == "error"]
     assert str(ROOT) not in json.dumps(outputs)
-    assert not re.search("it/s|Compiling wmmd", json.dumps([o.get("text") for o in outputs]))
+    assert not re.search(
+        "it/s|Compiling wmmd|ipykernel_", json.dumps([o.get("text") for o in outputs])
+    )
     if path.parent.name in ILLUSTRATED:
         assert any("image/png" in output.get("data", {}) for output in outputs)
 

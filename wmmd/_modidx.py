@@ -19,6 +19,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'wmmd/_audit/answers.py'),
                                      'wmmd._audit.answers.Comparison.cost': ( '08_audit/answers.html#comparison.cost',
                                                                               'wmmd/_audit/answers.py'),
+                                     'wmmd._audit.answers.Comparison.reached': ( '08_audit/answers.html#comparison.reached',
+                                                                                 'wmmd/_audit/answers.py'),
                                      'wmmd._audit.answers.Comparison.sentences': ( '08_audit/answers.html#comparison.sentences',
                                                                                    'wmmd/_audit/answers.py'),
                                      'wmmd._audit.answers._Measure': ('08_audit/answers.html#_measure', 'wmmd/_audit/answers.py'),

@@ -184,6 +184,7 @@ class Comparison:
     def __init__(self, audits: Mapping[str, Assessment], point: OperatingPoint | None) -> None:
         *baselines, (_, self.ours) = audits.items()
         leads = {name: _lead(name, other, self.ours, point) for name, other in baselines}
+        self.point = point
         self.leads = {name: lead for name, lead in leads.items() if lead}
         self.plain = next((other for name, other in baselines if name.startswith("plain")), None)
         self.removed = _removed(self.plain, self.ours) if self.plain else Interval()
@@ -213,9 +214,17 @@ class Comparison:
             f"The plain model's lead over all rows comes with the shortcut: within one {aux} it has no clear lead."
         ]
 
+    def reached(self) -> list[str]:
+        """How near each model came to the target that its threshold was set for."""
+        if not (self.point and self.plain and self.changes):
+            return []
+        measure = self.point.measure
+        old, new = (_class_accuracy(measure, one).value for one in (self.plain, self.ours))
+        return [f"On the test rows the {measure} is {new:.0%}, and the plain model's {old:.0%}."]
+
     def cost(self) -> list[str]:
         changes = map(str, self.changes if self.plain else [])
-        return [*changes, *self.apparent_cost(), *self.leads.values()]
+        return [*changes, *self.reached(), *self.apparent_cost(), *self.leads.values()]
 
     def sentences(self) -> list[str]:
         """The dependence that is gone, and the cost."""
@@ -427,7 +436,13 @@ def answers(
     if is_near_chance := _is_near_chance(found):
         cautions.insert(0, f"Within one {found.roles.aux}, the model may be no better than chance.")
     targets = describe_targets(found)
-    remarks = [*comparison.apparent_cost(), found.worst_group, *targets, *known.at_new_sites[:1]]
+    remarks = [
+        *comparison.apparent_cost(),
+        *comparison.reached(),
+        found.worst_group,
+        *targets,
+        *known.at_new_sites[:1],
+    ]
     return Answers(
         aux=whole.roles.aux,
         lead=lead,

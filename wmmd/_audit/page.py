@@ -217,8 +217,8 @@ up.{{ " Small groups are left out." if is_partial }}</p></div>{% endif %}
 {% if is_reversed %}"Reversed" simulates new data in which each class comes mostly from the groups
 where it was rare.{% endif %}{% endif %}
 The figure within each {{ roles.aux }} is an average over them.
-The shortcut can't raise it{{ ", so judge the cost by it" if has_plain }}.</p></div></div>
-<div style="margin-top: 1rem">{% for line in answers.remarks %}<p style="margin: .4rem 0">{{ line }}</p>{% endfor %}
+The shortcut can't raise it{{ ", so a fall there is a real loss" if has_plain }}.</p></div></div>
+<div style="margin-top: 1rem"><p style="margin: .4rem 0">{{ answers.remarks | join(" ") }}</p>
 {{ caveats(answers.cautions) }}
 <p style="margin: .4rem 0"><strong>What next?</strong> {{ answers.steps[0] }}</p></div></div>"""
 

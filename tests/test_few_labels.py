@@ -116,7 +116,7 @@ def test_reports_and_audits_notice_chosen_rows(brief):
     aux = two_rounds(X, y, truth)
     report = wmmd.evaluate(wmmd.InvariantClassifier(), X, y, aux, folds=3)
     assert report.subject.cells["rows"].sum() == 60
-    assert "not a random sample" in report.opening().cautions[0]
+    assert "not a random sample" in report.opening.cautions[0]
     with pytest.warns(UserWarning) as caught:
         wmmd.audit(X[:, 1], y, aux)
         wmmd.audit(X[:, 1], y, np.where(np.arange(1500) < 60, truth, np.nan))

@@ -59,7 +59,7 @@ def test_a_slight_share_does_not_hide_one_group(rng, cli):
     pd.DataFrame({"diagnosis": y, "site": site, "score": score}).to_csv("t.csv", index=False)
     printed = cli("audit", "t.csv", *ROLES, "--score", "score", "--out", "a")
     assert metrics("a")["size"] == "slight" and "site = C are scored much lower" in printed
-    assert "only slightly" not in printed and "Use the model" not in printed
+    assert "only slightly" not in printed and "No more shortcut removal" not in printed
 
 
 def test_the_figures_within_groups_and_their_intervals(rng):
@@ -123,7 +123,7 @@ def test_the_terminal_gets_fifteen_plain_lines(untidy, command, capsys, brief):
     with open(f"m/{'scan' if name == 'scan' else 'report'}.html", encoding="utf-8") as file:
         page = re.sub("<[^>]*>", " ", file.read().partition("<details><summary>The candidate")[0])
     assert not re.search(r"\b(leak\w*|perhaps|mend\w*)\b", " ".join([*lines, page]), re.IGNORECASE)
-    assert "--leave-one-out" not in flags or "Add --leave-one-out" not in page
+    assert "--leave-one-out" not in flags or "--leave-one-out tests" not in page
     assert "--folds" not in flags or "Add --folds" not in page
 
 

@@ -96,7 +96,7 @@ def _tell(report: "Report") -> None:
         for question, answer in report.answers.items():
             print(question, *answer)
         return
-    told = report.opening()
+    told = report.opening
     print(*told.lead)
     if len(figures := told.figures.drop("share", errors="ignore")):  # which the lead has given
         _show_figures(figures)
@@ -250,7 +250,8 @@ def _scan(args: argparse.Namespace) -> None:
         found = scan_table(request, args.score, args.candidate)
         write_scan(found, out)
     _tell_notes(found.notes)
-    _show(readable_scan(found)[:_MAX_COLUMNS])
+    room = _MAX_COLUMNS - found.summary.count("\n")  # each further label has a line there
+    _show(readable_scan(found)[: max(1, room)])
     print(f"Open {out / 'scan.html'} for the full report.", found, sep="\n")
 
 # %% ../nbs/09_commands/09_cli.ipynb #5cf898e5

@@ -98,7 +98,8 @@ class Change:
     """One measure of two models on the same rows. `gain` is 1, -1 or, unless the change is sure, 0."""
 
     def __init__(self, measure: _Measure, before: Assessment, after: Assessment) -> None:
-        old, new = measure.of(before), measure.of(after)
+        new = measure.of(after)
+        old = new if before is after else measure.of(before)
         self.measure, self.before, self.after = measure, old.value, new.value
         self.difference = (new - old).interval(after.rows.labels.unit_or_row.numpy())
         sign = int(self.difference.low > 0) - int(self.difference.high < 0)
@@ -188,9 +189,8 @@ class Comparison:
         self.leads = {name: lead for name, lead in leads.items() if lead}
         self.plain = next((other for name, other in baselines if name.startswith("plain")), None)
         self.removed = _removed(self.plain, self.ours) if self.plain else Interval()
-        measures = (
-            _measures(self.ours, point) if self.ours.rows else []
-        )  # the oldest audits have none
+        # The oldest stored audits have no rows.
+        measures = _measures(self.ours, point) if self.ours.rows else []
         changes = (Change(measure, self.plain or self.ours, self.ours) for measure in measures)
         self.changes = [change for change in changes if not np.isnan(change.after)]
 
@@ -261,6 +261,7 @@ class Circumstances:
     """What a command knows besides its audits."""
 
     is_fit: bool = False
+    can_leave_out: bool = False  # a fit, whose aux is not additive
     is_ours: bool = False  # the scores are in the form that `wmmd predict` writes
     untested: int = 0  # rows that served only for training, and that folds could test
     suspects: Sequence[str] = ()  # columns that give the aux away, and that the model relies on
@@ -328,10 +329,10 @@ def _after_the_verdict(found: Assessment, known: Circumstances) -> list[str]:
     if found.verdict == "unclear":
         return [_after_unclear(found)]
     if found.verdict == "clear":
-        return ["Use the model, and check it on later rows with wmmd audit."]
+        return ["No more shortcut removal is needed. Audit the model again as new rows arrive."]
     if found.size == "slight" and hidden_group(found) is None:
         return [
-            f"Use the model, and report its results for each {aux}, since a slight dependence is left."
+            f"No more shortcut removal is needed. Report the results for each {aux}, since a slight dependence is left."
         ]
     return (
         [_after_separation(found)]
@@ -360,7 +361,7 @@ def _next_steps(
             " wmmd predict and wmmd audit on those."
         ]
     steps = [
-        f"Fit with --method {name.removesuffix(' (frozen)')}, which did better here."
+        f"Fit with --method {name.replace(' (frozen)', ' and no --finetune')}, which did better here."
         for name in leaders
     ]
     if (
@@ -379,8 +380,8 @@ def _next_steps(
         steps += _after_the_verdict(found, known)
     if found.cells["aux"].nunique() > 2 and not known.at_new_sites:
         test = (
-            "Add --leave-one-out to test that."
-            if known.is_fit
+            "wmmd fit --leave-one-out tests that."
+            if known.can_leave_out
             else "Audit some rows from there first."
         )
         steps.append(f"These results may not hold at a new {aux}. {test}")

@@ -264,38 +264,48 @@ class Report:
     def subject(self) -> Audit:
         return list(self.audits.values())[-1]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the working figures, which can be made again."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_comparisons", "opening")
+        }
+
+    @cached_property
+    def _comparisons(self) -> dict[str, Comparison]:
+        return {part: Comparison(own, self.point) for part, own in by_part(self.audits).items()}
+
     @cached_property
     def comparison(self) -> list[str]:
         """What the model gained and lost against the baselines."""
-        each = {
-            part: Comparison(own, self.point).sentences()
-            for part, own in by_part(self.audits).items()
-        }
+        each = {part: own.sentences() for part, own in self._comparisons.items()}
         return each.get("", [f"For {part}: {' '.join(own)}" for part, own in each.items() if own])
 
+    @cached_property
     def opening(self) -> Answers:
         """What the first screen is made of."""
-        found = self.subject
+        method, found = list(self.audits.items())[-1]
+        is_fit = len(self.audits) > 1 or self.candidates is not None
         known = Circumstances(
-            is_fit=len(self.audits) > 1 or self.candidates is not None,
+            is_fit=is_fit,
+            can_leave_out=is_fit and len({part.roles.aux for part in found.parts.values()}) < 2,
             is_ours=self.is_ours,
             untested=self.untested,
-            at_new_sites=describe_unseen(
-                self.unseen, list(self.audits)[-1], found.roles, self.point
-            ),
+            at_new_sites=describe_unseen(self.unseen, method, found.roles, self.point),
             sample_caution=self.sample_caution,
             cautions=self.cautions,
             suspects=_to_ask_about(self.carriers, self.reliance),
             is_held_back=self.candidates is not None
-            and (self.tradeoff is None or self.strength < 1),
+            and (method.lower() != "auto" or self.strength < 1),
         )
-        return answers(found, known, Comparison(by_part(self.audits)[found.worst_part], self.point))
+        return answers(found, known, self._comparisons[found.worst_part])
 
     @cached_property
     def answers(self) -> dict[str, list[str]]:
         """Each question, and the sentences that answer it."""
         return (
-            site_answers(self.subject) if self.subject.is_one_site else self.opening().by_question()
+            site_answers(self.subject) if self.subject.is_one_site else self.opening.by_question()
         )
 
     def numbered(self, numbers: np.ndarray) -> "Report":
@@ -313,7 +323,7 @@ class Report:
         return (
             self.subject._repr_html_()
             if self.subject.is_one_site
-            else render_first_screen(self.audits, self.opening())
+            else render_first_screen(self.audits, self.opening)
         )
 
     def overview(self) -> pd.DataFrame:
@@ -384,7 +394,7 @@ def _report_page(report: Report) -> str:
         report.subject,
         report.notes,
         report.audits,
-        None if report.subject.is_one_site else report.opening(),
+        None if report.subject.is_one_site else report.opening,
         comparison=report.comparison,
         overview=_readable_overview(report),
         reliance=relied,
@@ -413,7 +423,7 @@ def _metrics(report: Report) -> dict:
         "size": report.subject.size,
         "cautions": list(report.subject.cautions)
         if report.subject.is_one_site
-        else report.opening().cautions,
+        else report.opening.cautions,
         "answers": report.answers,
         "variance_share_in_a_fold": (
             report.subject.variance_share if is_folded else Interval()

@@ -29,6 +29,7 @@ from .quantity import QuantityAssessment
 from wmmd._audit.summary import (
     describe_evidence,
     describe_exception,
+    describe_missing_aux,
     describe_size,
     describe_unfair_sample,
 )
@@ -299,7 +300,7 @@ class Audit(Assessment):
         if self.is_one_site:
             *said, _ = site_answers(self).values()
             return " ".join(sentence for answer in said for sentence in answer)
-        worst = self.parts.get(self.worst_part, self)
+        worst = self.worst
         size = describe_size(worst), *describe_exception(worst)
         return " ".join([*size, *describe_evidence(self), *describe_targets(worst)])
 
@@ -395,10 +396,7 @@ def _assess_with_notes(options: AuditOptions, part: Subject, looks: int) -> Asse
     found = replace(assess_part(ordered, looks, options.seed, options.tolerance), targets=targets)
     cautions = list(found.cautions)
     if missing := int((aux < 0).sum()):
-        cautions.insert(
-            0,
-            f"{missing:,} rows have no {found.roles.aux}, so the figures by group leave them out.",
-        )
+        cautions.insert(0, describe_missing_aux(missing, found.roles.aux))
     if not found.has_fair_sample():
         cautions.append(describe_unfair_sample(found.roles.aux))
     return replace(found, notes=(*part.notes, *cautions), cautions=tuple(cautions))

@@ -144,12 +144,12 @@ def calibration_chart(found: ClassAssessment) -> Figure:
     return figure
 
 # %% ../../nbs/08_audit/16_charts.ipynb #2f7887da
-def curve_chart(audits: Mapping[str, Any], trained_at: float | None = None) -> Figure:
+def curve_chart(audits: Mapping[str, Any]) -> Figure:
     """The shift curves of some classifiers' audits."""
     figure = Figure(figsize=(6.4, 3.4), layout="constrained")
     axes = figure.subplots()
     roles = list(audits.values())[-1].roles
-    plot_shifts(axes, {name: found.curve for name, found in audits.items()}, trained_at)
+    plot_shifts(axes, {name: found.curve for name, found in audits.items()})
     axes.set_xlabel(
         f"Share of each {literal(roles.label)} that comes with its usual {literal(roles.aux)}"
     )
@@ -201,13 +201,11 @@ def first_chart(audits: Mapping[str, Assessment]) -> Figure | None:
     figure = Figure(figsize=(6, max(2.8, 1.3 + 0.22 * len(groups))), layout="constrained")
     panels = figure.subplots(1, len(audits), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (name, own) in zip(panels, audits.items(), strict=True):
-        cells, marks = (
-            own.cells[(own.cells["units"] >= MIN_UNITS) & own.cells["aux"].isin(groups)],
-            [],
-        )
+        cells = own.cells[(own.cells["units"] >= MIN_UNITS) & own.cells["aux"].isin(groups)]
+        quartiles, marks = _quartiles(own), []
         for k, label in enumerate(classes):
             part = cells[cells["label"] == label]
-            low, median, high = _quartiles(own).loc[part.index].to_numpy().T
+            low, median, high = quartiles.loc[part.index].to_numpy().T
             line = pd.Index(groups).get_indexer(part["aux"]) + (k - (len(classes) - 1) / 2) * 0.18
             axes.hlines(line, low, high, COLOURS[k], lw=4, alpha=0.35)
             marks.append(axes.scatter(median, line, 28, COLOURS[k], zorder=3))

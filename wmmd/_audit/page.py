@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
-from .answers import Answers, Circumstances, answers, by_part
+from .answers import Answers, Circumstances, answers, by_part, plain_baseline
 from wmmd._audit.charts import (
     FIRST_GROUPS,
     VERDICT_COLOURS,
@@ -44,7 +44,7 @@ from wmmd._audit.charts import (
 )
 from .classes import ClassAssessment
 from .overall import site_answers
-from .summary import in_short
+from .summary import VERDICT_WORDS, in_short
 from .suspects import Suspects
 from .verdict import Assessment, has_many_small_groups, short_cells
 from .._plumbing.storage import atomic
@@ -77,7 +77,7 @@ def readable_cells(found: Assessment) -> pd.DataFrame:
             ("offset", spelt("{:+.3g}", "offset")),
         ]
     short = short_cells(cells) & (not has_many_small_groups(cells))
-    finding = cells["verdict"].map({"leaks": "yes", "clear": "no", "unclear": "can't tell"})
+    finding = cells["verdict"].map(VERDICT_WORDS)
     finding = finding.mask(
         short, cells["units_needed"].map("too few to tell (about {:,} needed)".format)
     )
@@ -419,9 +419,9 @@ def _evidence(audits: Mapping[str, Assessment]) -> Markup:
 
 def render_first_screen(audits: Mapping[str, Assessment], told: Answers) -> Markup:
     """That of the last audit's worst part, beside a plain model's if there is one."""
-    *baselines, (_, found) = by_part(audits)[list(audits.values())[-1].worst_part].items()
-    plain = [("Plain model", other) for name, other in baselines if name.startswith("plain")]
-    chart = first_chart(dict([*plain, ("This model", found)]))
+    whole = list(audits.values())[-1]
+    found, plain = whole.worst, plain_baseline(by_part(audits)[whole.worst_part])
+    chart = first_chart(({"Plain model": plain} if plain else {}) | {"This model": found})
     shown = {
         "has_plain": bool(plain),
         "is_classes": isinstance(found, ClassAssessment),

@@ -335,10 +335,10 @@ class Report:
             for name, found in audits.items()
         )
 
-    def plot(self, trained_at: float | None = None) -> Figure:
+    def plot(self) -> Figure:
         """The models' shift curves. A quantity has none, and gets its groups' shifts."""
         if isinstance(self.subject, ClassAssessment):
-            return curve_chart(self.audits, trained_at)
+            return curve_chart(self.audits)
         return self.subject.plot()
 
     def unseen_tables(self) -> dict[str, pd.DataFrame]:

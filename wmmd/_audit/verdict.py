@@ -28,7 +28,7 @@ from wmmd.method.invariance import (
     familywise_result,
     squared_shifts,
 )
-from ..method.selection import LEVEL
+from ..method.selection import LEVEL, TOLERATED
 from ..method.weights import seeded
 
 # %% ../../nbs/08_audit/02_verdict.ipynb #3571d0d0
@@ -107,7 +107,7 @@ def _with_error_rates(
 # %% ../../nbs/08_audit/02_verdict.ipynb #82cdc4ed
 _Verdict = Literal["leaks", "clear", "unclear"]
 _Size = Literal["slight", "moderate", "gross"]
-SLIGHT, GROSS = 0.04, 0.14  # shares: two equal groups that are 0.4, and 0.8, deviations apart
+SLIGHT, GROSS = TOLERATED, 0.14  # shares: two equal groups that are 0.4, and 0.8, deviations apart
 
 
 @dataclass(frozen=True)
@@ -238,6 +238,11 @@ class Assessment(Findings, ABC):
     def worst_part(self) -> str:
         """The name of the part whose figures these are, if there are parts."""
         return next((name for name, part in self.parts.items() if part.rows is self.rows), "")
+
+    @property
+    def worst(self) -> Self:
+        """That part, or else the whole."""
+        return self.parts.get(self.worst_part, self)
 
     @abstractmethod
     def figures(self) -> dict[str, float]:

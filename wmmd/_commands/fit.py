@@ -6,7 +6,6 @@
 __all__ = ['request_encoder', 'encoded', 'fit_table']
 
 # %% ../../nbs/09_commands/04_fit.ipynb #78d30a56
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -27,6 +26,7 @@ from wmmd._commands.study import (
     changed,
     check_labels,
     fit_and_test,
+    overheard,
     run_study,
     twin_for,
     with_aux_settled,
@@ -236,12 +236,9 @@ def fit_table(request: Request, tell: Callable[[list[str]], object] = str) -> Re
     del data  # the text of a large table outweighs its numbers
     with exclusive(request.out):
         tell(notes)
-        with warnings.catch_warnings(record=True) as heard:
-            warnings.filterwarnings("always", UNUSUAL_INPUTS)
+        with overheard() as heard:  # they may name files, which a report must not
             inputs = encoded(encoder, raw, plan.final == TEST, request.progress)
-        for warning in heard:  # they may name files, which a report must not
-            warnings.warn(warning.message, stacklevel=2)
-        is_unusual = any(str(own.message).startswith(UNUSUAL_INPUTS) for own in heard)
+        is_unusual = any(text.startswith(UNUSUAL_INPUTS) for text in heard)
         model = twin_for(model, each, inputs.encoder)
         report = run_study(model, inputs, each, plan, is_from_sheet=bool(request.aux_file))
         command = {"command": request.command_line} if request.command_line else {}

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['Plan', 'changed', 'with_baselines', 'check_training', 'with_aux_settled', 'check_labels', 'twin_for', 'Inputs',
-           'fit_and_test', 'out_of_fold', 'adapted_in_folds', 'run_study', 'evaluate']
+           'fit_and_test', 'out_of_fold', 'adapted_in_folds', 'overheard', 'run_study', 'evaluate']
 
 # %% ../../nbs/09_commands/03_study.ipynb #5baf0ac5
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from torch import Tensor
 from .._audit.any_scores import Audit, as_audit
 from .._audit.parts import Subject, assess_part, assess_subjects, parts_of
 from .._audit.report import Report, Tested, proxy_features
-from .._audit.summary import describe_unfair_sample
+from .._audit.summary import describe_missing_aux, describe_unfair_sample
 from .table import joint_strata
 from wmmd._estimators.arguments import (
     Arguments,
@@ -443,14 +444,22 @@ def _sample_caution(audits: dict[str, Audit], aux: str, is_from_sheet: bool) -> 
     return None if is_fair else describe_unfair_sample(aux, is_from_sheet)
 
 
-def _cautions(heard: Sequence[warnings.WarningMessage], model: Any, found: Audit) -> list[str]:
-    """The warnings that the model has noted. Those of other libraries are given again."""
-    cautions = []
+@contextmanager
+def overheard(is_held: Callable[[str], bool] = lambda _: False) -> Iterator[list[str]]:
+    """The block's warnings, once it has ended. Each is then given again, unless it `is_held`."""
+    texts: list[str] = []
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always", UserWarning)
+        yield texts
     for warning in heard:
-        if (text := str(warning.message)) in model.notes_:
-            cautions.append(text)
-        elif STILL_DEPENDS not in text:
-            warnings.warn(warning.message, stacklevel=3)
+        texts.append(str(warning.message))
+        if not is_held(texts[-1]):
+            warnings.warn(warning.message, stacklevel=4)
+
+
+def _cautions(heard: Sequence[str], model: Any, found: Audit) -> list[str]:
+    """The warnings that the model has noted, and the outcome of its own test."""
+    cautions = [text for text in heard if text in model.notes_]
     if model.invariant_ is False and found.verdict != "leaks":  # or else the audit has said so
         cautions.append(
             f"On held-out training rows, the scores did still depend on {found.roles.aux}."
@@ -463,9 +472,7 @@ def run_study(
 ) -> Report:
     """Test the model and its baselines, and leave it fitted."""
     unknown, aux = int((each[0].aux < 0).sum()), each[0].roles.aux
-    notes = [f"{unknown:,} rows have no {aux}, so the figures by group leave them out."] * bool(
-        unknown
-    )
+    notes = [describe_missing_aux(unknown, aux)] if unknown else []
     *baselines, (ours, _) = with_baselines(model).items()
     logging.getLogger("wmmd").info(
         "Training the model%s.", ", and others to compare it with" * bool(baselines)
@@ -479,8 +486,7 @@ def run_study(
             notes.append(f"There is no {name} baseline: {error}")
         else:
             audits[name] = _audit(each, tested, plan, model.random_state)
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always", UserWarning)
+    with overheard(lambda text: text in model.notes_ or STILL_DEPENDS in text) as heard:
         tested = out_of_fold(model, inputs, each, plan)
         if plan.is_folded:
             _fit(model, inputs, each, plan.final)
